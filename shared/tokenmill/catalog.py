@@ -1,0 +1,151 @@
+"""Finds a model, on the hub or in a folder, and reads everything about it but its weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenmill.errors import StartupError
+from tokenmill.tokenizer import Tokenizer
+
+_METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_FALLBACK_CONTEXT_LENGTH = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    name: str
+    """What clients put in `model`."""
+    pool: str
+    """Names this model's queues."""
+    folder: Path
+    fingerprint: str
+    """Equal for two copies of a model in which token ids and positions mean the same."""
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+    tokenizer_config: dict[str, Any]
+    """With special_tokens_map.json and chat_template.jinja merged in."""
+    tokenizer: Tokenizer
+    vocab_size: int
+    context_length: int
+    eos_token_ids: frozenset[int]
+
+
+def split_model(model: str) -> tuple[str, str]:
+    """The served name and the source of a `--model` value: `SOURCE` or `NAME=SOURCE`."""
+    name, separator, source = model.partition("=")
+    return (name, source) if separator and not Path(model).is_dir() else (model, model)
+
+
+def pool_for(model: str) -> str:
+    """The pool of a `--model` value. Every spelling of one folder gives the same."""
+    name, source = split_model(model)
+    if name == source and Path(source).is_dir():
+        name = str(Path(source).resolve())
+    return hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
+def open_model(model: str, *, weights: bool = False) -> ModelCard:
+    """Reads a `--model` value's card, downloading what is missing: the weights only if asked."""
+    name, source = split_model(model)
+    folder = locate(source, _METADATA_FILES + (_WEIGHT_FILES if weights else []))
+    for required in ("config.json", "tokenizer.json"):
+        if not (folder / required).is_file():
+            raise StartupError(f"model {source!r} has no {required}")
+    config = _read_json(folder / "config.json")
+    generation_config = _read_json(folder / "generation_config.json")
+    tokenizer_config = _read_tokenizer_config(folder)
+    tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    text_config = config.get("text_config") or config
+    if "vocab_size" not in text_config:
+        raise StartupError(f"model {source!r} is no language model: its config has no vocab_size")
+    identity = json.dumps(config, sort_keys=True) + tokenizer.definition
+    return ModelCard(
+        name=name,
+        pool=pool_for(model),
+        folder=folder,
+        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        config=config,
+        generation_config=generation_config,
+        tokenizer_config=tokenizer_config,
+        tokenizer=tokenizer,
+        vocab_size=text_config["vocab_size"],
+        context_length=_context_length(text_config),
+        eos_token_ids=_eos_token_ids(tokenizer, tokenizer_config, text_config, generation_config),
+    )
+
+
+def locate(source: str, patterns: list[str]) -> Path:
+    """The folder that holds a model's files that match `patterns`."""
+    if Path(source).is_dir():
+        return Path(source)
+    import huggingface_hub  # slow to import, and a folder does not need it
+
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(
+            f"model {source!r} is not a folder and could not be fetched from the hub: {cause}"
+        ) from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer(path.read_text(encoding="utf-8"))
+    except Exception as error:  # tokenizers raises the base class
+        raise StartupError(f"{path} is not a valid tokenizer: {error}") from error
+
+
+def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    merged = _read_json(folder / "special_tokens_map.json")
+    merged |= _read_json(folder / "tokenizer_config.json")
+    if (template := folder / "chat_template.jinja").is_file():
+        merged["chat_template"] = template.read_text(encoding="utf-8")
+    # Older files spell a special token as an object around its text.
+    return {
+        key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
+        for key, value in merged.items()
+    }
+
+
+def _context_length(config: dict[str, Any]) -> int:
+    stated = (config[field] for field in _CONTEXT_FIELDS if config.get(field))
+    length = int(next(stated, _FALLBACK_CONTEXT_LENGTH))
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings") or length
+        return max(length, int(original * rope["factor"]))
+    return length
+
+
+def _eos_token_ids(
+    tokenizer: Tokenizer, tokenizer_config: dict[str, Any], *configs: dict[str, Any]
+) -> frozenset[int]:
+    found = [tokenizer.token_id(tokenizer_config.get("eos_token") or "")]
+    for config in configs:
+        stated = config.get("eos_token_id")
+        found += stated if isinstance(stated, list) else [stated]
+    return frozenset(token_id for token_id in found if token_id is not None)

@@ -1,0 +1,99 @@
+"""Every setting, declared once. Each field is a flag and a TOKENMILL_ environment variable."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_HOUR = 3600.0
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+"""A repeatable flag. Its environment variable is separated by commas."""
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tokenmill"
+
+
+class ProcessSettings(BaseSettings):
+    """What every process of a fleet takes. A field's docstring is its help text."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="TOKENMILL_",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+    )
+
+    redis_url: str = "redis://127.0.0.1:6379"
+    """The store: a redis://, rediss:// or unix:// URL."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to show."""
+
+
+class ApiSettings(ProcessSettings):
+    model: Names = Field([DEFAULT_MODEL], min_length=1)
+    """A Hugging Face name or a folder; NAME=SOURCE serves it under another name. Repeatable."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on."""
+    data_dir: Path = Field(default_factory=_default_data_dir)
+    """Where to keep data on this machine."""
+    logits_processor: Names = []
+    """An installed logits processor that requests may use. Repeatable."""
+    max_queued_jobs: int = Field(1_000_000, ge=1)
+    """Unfinished jobs in one lane of one model, past which requests get 429."""
+    max_attempts: int = Field(3, ge=2)
+    """A job fails once this many workers in a row were lost without logging a token for it."""
+    deadline_seconds: float = Field(24 * _HOUR, gt=0)
+    """A job that has not ended this long after its submission expires."""
+    retention_seconds: float = Field(24 * _HOUR, gt=0)
+    """How long to keep an ended job that was submitted, stored or given an idempotency key."""
+    foreground_retention_seconds: float = Field(600, gt=0)
+    """How long to keep any other ended job."""
+    keep_alive_seconds: float = Field(10, gt=0)
+    """The silence after which a stream gets a keep-alive comment."""
+
+
+class WorkerSettings(ProcessSettings):
+    model: str = DEFAULT_MODEL
+    """A Hugging Face name or a folder; NAME=SOURCE serves it under another name."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to compute."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads. By default, one for each core that the process may use."""
+    max_batch: int | None = Field(None, ge=1)
+    """Sequences in one step. By default 32 on a CPU and 256 on a GPU."""
+    max_step_tokens: int | None = Field(None, ge=1)
+    """Tokens in one step. By default 256 on a CPU and 4096 on a GPU."""
+    kv_cache_tokens: int | None = Field(None, ge=1)
+    """The size of the KV cache. By default it follows from the model and the memory."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of the GPU's memory that the worker may fill."""
+    quantize: Literal["int8"] | None = None
+    """Quantise the weights while loading them."""
+    speculate: Literal["off", "ngram"] = "off"
+    """Draft tokens from the text so far and verify them in one forward pass."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """The tuned kernels for the device, or their plain torch twins."""
+    trust_remote_code: bool = False
+    """Allow a checkpoint to run Python code that it ships."""
+    logits_processor: Names = []
+    """An installed logits processor that requests may use. Repeatable."""
+    lease_seconds: float = Field(10, gt=0)
+    """How long this worker may be silent before others take over its jobs."""
+    stall_seconds: float = Field(120, gt=0)
+    """A step that takes longer counts as hung, and the worker gives up its leases."""
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    """Serve Prometheus metrics on this port."""

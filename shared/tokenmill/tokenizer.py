@@ -1,0 +1,76 @@
+"""Text to token ids and token ids to bytes, without transformers."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, definition: str) -> None:
+        """`definition` is the text of a tokenizer.json."""
+        self.definition = definition
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the batch form releases the GIL, which a long prompt would otherwise hold.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """The inverse of `encode`, for text that starts at the first of these tokens."""
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to running text. It may be part of a character.
+
+        Empty for the ids that pad a model's vocabulary beyond the tokenizer's.
+        """
+        known = self._bytes.get(token_id)
+        if known is None:
+            known = self._bytes[token_id] = self._find_bytes(token_id)
+        return known
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        if token_id in self._added:
+            return str(self._added[token_id].content).encode()
+        piece: str | None = self._backend.id_to_token(token_id)
+        if piece is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            return b"".join(self._byte_alphabet.get(char) or char.encode() for char in piece)
+        if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        # Decoders strip the space that starts a text, so the token is read behind another.
+        anchor = self.encode("a", add_special_tokens=False)
+        return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
+
+    @cached_property
+    def _decoders(self) -> frozenset[str]:
+        if self._backend.decoder is None:
+            return frozenset()
+        decoder = json.loads(self._backend.decoder.__getstate__())
+        return frozenset(step["type"] for step in decoder.get("decoders", [decoder]))
+
+    @cached_property
+    def _byte_alphabet(self) -> dict[str, bytes]:
+        """Byte-level BPE writes visible bytes as themselves and the rest from U+0100 upwards."""
+        visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+        hidden = [byte for byte in range(256) if byte not in visible]
+        alphabet = {chr(byte): bytes([byte]) for byte in visible}
+        return alphabet | {chr(0x100 + i): bytes([byte]) for i, byte in enumerate(hidden)}

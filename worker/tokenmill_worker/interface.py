@@ -1,0 +1,58 @@
+"""What the worker's loop asks of an engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tokenmill.events import Event
+from tokenmill.jobs import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What an engine can run at once."""
+
+    sequences: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class EngineStats:
+    """The first three describe the last step. The others only ever rise."""
+
+    running_sequences: int = 0
+    waiting_sequences: int = 0
+    kv_usage: float = 0.0
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    logprob_rows: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+class Engine(Protocol):
+    """Used from one thread, though any thread may read `capacity` and `stats`."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def stats(self) -> EngineStats: ...
+
+    def add(self, job: Job, log: Sequence[Event] = (), priority: int = 0) -> None:
+        """Takes a job on from the end of its log. A lower priority runs first."""
+        ...
+
+    def abort(self, job_id: str) -> None:
+        """Forgets a job, without an event. An unknown id is ignored."""
+        ...
+
+    def step(self) -> list[tuple[str, Event]]:
+        """Does one forward pass, and returns the new events with their job ids, in log order.
+
+        After its `Ended` a job is forgotten. An exception means that the engine is unusable.
+        """
+        ...

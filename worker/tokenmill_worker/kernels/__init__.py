@@ -1,0 +1,1 @@
+"""Kernel sets: `reference` (torch), `cpu` (Numba) and `gpu` (Triton)."""

@@ -1,0 +1,1 @@
+"""Numba kernels whose results do not depend on the batch or the thread count."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and the forward pass that turns a batch of tokens into logits."""
