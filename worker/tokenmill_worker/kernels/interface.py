@@ -1,0 +1,106 @@
+"""What the decoder asks of a kernel set.
+
+A set owns its representations, which the decoder only passes along: `Matrix` and `Vector` are
+packed weights, `Cache` is one layer's keys and values, and `Rows` is one activation per token.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+
+from tokenmill_worker.model.interface import Batch
+
+Matrix = TypeVar("Matrix")
+Vector = TypeVar("Vector")
+Cache = TypeVar("Cache")
+Rows = TypeVar("Rows")
+Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
+Vector_contra = TypeVar("Vector_contra", contravariant=True)
+Cache_contra = TypeVar("Cache_contra", contravariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """What all layers of a model share."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_epsilon: float
+    rope_frequencies: tuple[float, ...]
+    """[head_dim / 2]: radians per position. Element i turns with element i + head_dim / 2."""
+    rope_magnitude: float
+    """Multiplies the cosines and sines."""
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """A linear layer as the checkpoint has it. It may map the file, so a set must copy it."""
+
+    weight: torch.Tensor  # [outputs, inputs]
+    bias: torch.Tensor | None = None  # [outputs]
+
+
+class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
+    """The kernels, bound to one batch. A kernel may overwrite the `Rows` that it is given."""
+
+    def embed(self, table: Matrix_contra) -> Rows:
+        """The table's row for each of the batch's tokens."""
+        ...
+
+    def add_norm(
+        self, update: Rows, residual: Rows | None, weight: Vector_contra
+    ) -> tuple[Rows, Rows]:
+        """The RMS norm of `update + residual`, which only a matrix may read, and that sum."""
+        ...
+
+    def linear(self, rows: Rows, matrix: Matrix_contra) -> Rows: ...
+
+    def gated_linear(self, rows: Rows, matrix: Matrix_contra) -> Rows:
+        """`silu(gate(rows)) * up(rows)`, for a matrix from `pack_gated`."""
+        ...
+
+    def rotate_and_cache(
+        self, qkv: Rows, cache: Cache_contra, norms: tuple[Vector_contra, Vector_contra] | None
+    ) -> Rows:
+        """Applies the query and key `norms` and RoPE, caches keys and values, returns queries."""
+        ...
+
+    def attend(self, queries: Rows, cache: Cache_contra, window: int | None) -> Rows:
+        """Causal attention over the last `window` positions, a token's own included, or all."""
+        ...
+
+    def select(self, rows: Rows) -> Rows:
+        """Keeps the batch's `logit_rows`."""
+        ...
+
+
+class Kernels(Protocol[Matrix, Vector, Cache, Rows]):
+    """A kernel set, made for one `Geometry`."""
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """In one layer."""
+        ...
+
+    def pack_matrix(self, projection: Projection) -> Matrix: ...
+
+    def pack_gated(self, gate: Projection, up: Projection) -> Matrix: ...
+
+    def pack_vector(self, weight: torch.Tensor) -> Vector: ...
+
+    def new_cache(self, num_blocks: int) -> Cache: ...
+
+    def bind(
+        self, decoder: Callable[[Step[Matrix, Vector, Cache, Rows]], Rows]
+    ) -> Callable[[Batch], torch.Tensor]:
+        """Makes `Model.forward` out of a decoder that returns logits.
+
+        The decoder makes the same calls for every batch, so a set may record and replay them.
+        """
+        ...

@@ -1,0 +1,75 @@
+"""Paged attention by gathering each sequence's keys and values."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from tokenmill_worker.model.interface import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """Sequences that are attended to in one call."""
+
+    tokens: torch.Tensor  # [sequences, new tokens]: rows of the batch
+    slots: torch.Tensor  # [sequences, longest]: rows of the cache
+    visible: torch.Tensor  # [sequences, 1, new tokens, longest]
+
+
+def cache_slots(batch: Batch, block_size: int) -> torch.Tensor:
+    """The row of the cache that each of the batch's tokens is written to."""
+    owners = np.repeat(np.arange(len(batch.block_tables)), np.diff(batch.query_starts))
+    blocks = batch.block_tables[owners, batch.positions // block_size].astype(np.int64)
+    return torch.from_numpy(blocks * block_size + batch.positions % block_size)
+
+
+def make_buckets(
+    batch: Batch, block_size: int, window: int | None, device: torch.device
+) -> list[Bucket]:
+    """Groups sequences with as many new tokens, and so alike in length that padding is cheap."""
+    counts = np.diff(batch.query_starts)
+    lengths = batch.positions[batch.query_starts[1:] - 1] + 1
+    members = defaultdict(list)
+    for sequence, (count, length) in enumerate(zip(counts.tolist(), lengths.tolist(), strict=True)):
+        members[count, length.bit_length()].append(sequence)
+    return [
+        _make_bucket(batch, sequences, count, block_size, window, device)
+        for (count, _), sequences in members.items()
+    ]
+
+
+def _make_bucket(
+    batch: Batch,
+    sequences: list[int],
+    count: int,
+    block_size: int,
+    window: int | None,
+    device: torch.device,
+) -> Bucket:
+    tokens = batch.query_starts[sequences, None] + np.arange(count)
+    queries = batch.positions[tokens]
+    reach = window or int(queries.max()) + 1
+    firsts = np.maximum(queries[:, :1] - reach + 1, 0)
+    keys = firsts + np.arange((queries[:, -1:] - firsts).max() + 1)
+    # Padding repeats the sequence's last position: a mask would not hide a stale NaN.
+    written = np.minimum(keys, queries[:, -1:])
+    blocks = np.take_along_axis(batch.block_tables[sequences], written // block_size, axis=1)
+    slots = blocks.astype(np.int64) * block_size + written % block_size
+    query_positions = torch.from_numpy(queries).to(device)[:, None, :, None]
+    key_positions = torch.from_numpy(keys).to(device)[:, None, None, :]
+    visible = (key_positions <= query_positions) & (key_positions > query_positions - reach)
+    return Bucket(torch.from_numpy(tokens).to(device), torch.from_numpy(slots).to(device), visible)
+
+
+def attend(queries: torch.Tensor, cache: torch.Tensor, buckets: list[Bucket]) -> torch.Tensor:
+    """Queries are [tokens, heads, head_dim], and the cache is [2, slots, kv_heads, head_dim]."""
+    attended = torch.empty_like(queries)
+    for bucket in buckets:
+        keys, values = cache[:, bucket.slots].transpose(2, 3)
+        attended[bucket.tokens] = scaled_dot_product_attention(
+            queries[bucket.tokens].transpose(1, 2), keys, values, bucket.visible, enable_gqa=True
+        ).transpose(1, 2)
+    return attended

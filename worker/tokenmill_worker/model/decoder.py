@@ -1,0 +1,42 @@
+"""The decoder of every native family, written once for all kernel sets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from tokenmill_worker.kernels.interface import Cache, Matrix, Rows, Step, Vector
+
+
+@dataclass(frozen=True, slots=True)
+class Layer(Generic[Matrix, Vector]):
+    attention_norm: Vector
+    qkv: Matrix
+    qk_norms: tuple[Vector, Vector] | None
+    window: int | None
+    output: Matrix
+    mlp_norm: Vector
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class Decoder(Generic[Matrix, Vector]):
+    embedding: Matrix
+    layers: Sequence[Layer[Matrix, Vector]]
+    final_norm: Vector
+    head: Matrix
+
+    def logits(self, caches: Sequence[Cache], step: Step[Matrix, Vector, Cache, Rows]) -> Rows:
+        update, residual = step.embed(self.embedding), None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            normed, residual = step.add_norm(update, residual, layer.attention_norm)
+            queries = step.rotate_and_cache(step.linear(normed, layer.qkv), cache, layer.qk_norms)
+            attended = step.attend(queries, cache, layer.window)
+            if layer is self.layers[-1]:
+                # Every key and value is cached now, so the other tokens have done their part.
+                attended, residual = step.select(attended), step.select(residual)
+            update = step.linear(attended, layer.output)
+            normed, residual = step.add_norm(update, residual, layer.mlp_norm)
+            update = step.linear(step.gated_linear(normed, layer.gate_up), layer.down)
+        normed, _ = step.add_norm(update, residual, self.final_norm)
+        return step.linear(normed, self.head)

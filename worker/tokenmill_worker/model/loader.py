@@ -1,0 +1,100 @@
+"""Turns a model card into a model that is ready to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from tokenmill.catalog import ModelCard
+from tokenmill.errors import StartupError
+from tokenmill_worker.kernels.interface import Geometry, Kernels
+from tokenmill_worker.kernels.reference.forward import TorchKernels
+from tokenmill_worker.model import capacity
+from tokenmill_worker.model.architecture import read_architecture, why_not_native
+from tokenmill_worker.model.checkpoint import Checkpoint
+from tokenmill_worker.model.interface import Batch, Model
+from tokenmill_worker.model.weights import WeightReader
+
+
+@dataclass(frozen=True, slots=True)
+class NativeModel:
+    num_blocks: int
+    block_size: int
+    run: Callable[[Batch], torch.Tensor]
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        return self.run(batch)
+
+
+def load_model(
+    card: ModelCard,
+    *,
+    device: Literal["cpu", "cuda"] = "cpu",
+    kernels: Literal["auto", "torch"] = "auto",
+    threads: int | None = None,
+    quantize: Literal["int8"] | None = None,
+    kv_cache_tokens: int | None = None,
+    max_batch: int = 32,
+    max_step_tokens: int = 256,
+    gpu_memory_utilization: float = 0.9,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Loads the weights and makes the KV cache, or raises StartupError with the reason."""
+    reason = why_not_native(card.config)
+    _check_request(card, device, quantize, reason)
+    if threads is not None:
+        torch.set_num_threads(threads)
+    if reason is not None:
+        from tokenmill_worker.model.delegated import load_delegated  # imports transformers
+
+        return load_delegated(
+            card,
+            device=device,
+            kv_cache_tokens=kv_cache_tokens,
+            trust_remote_code=trust_remote_code,
+            reason=reason,
+        )
+
+    architecture = read_architecture(card.config)
+    checkpoint = Checkpoint(card.folder)
+    chosen = _choose_kernels(architecture.geometry, device, kernels, threads, quantize == "int8")
+    try:
+        decoder = WeightReader(checkpoint, architecture, chosen).read_decoder()
+        token_bytes = chosen.cache_bytes_per_token * len(decoder.layers)
+        if kv_cache_tokens is not None:
+            tokens = kv_cache_tokens
+        elif device == "cpu":
+            tokens = capacity.cpu_cache_tokens(token_bytes, card.context_length, max_batch)
+        else:
+            reserved = capacity.step_bytes(architecture, max_batch, max_step_tokens)
+            tokens = capacity.cuda_cache_tokens(token_bytes, reserved, gpu_memory_utilization)
+        num_blocks = -(-tokens // chosen.block_size)
+        caches = [chosen.new_cache(num_blocks) for _ in decoder.layers]
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        cause = str(error).partition("\n")[0]
+        raise StartupError(f"model {card.name!r} and its KV cache do not fit: {cause}") from error
+    return NativeModel(num_blocks, chosen.block_size, chosen.bind(partial(decoder.logits, caches)))
+
+
+def _check_request(card: ModelCard, device: str, quantize: str | None, reason: str | None) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError("--device cuda was given, but torch finds no CUDA device")
+    if reason is None and card.config.get("quantization_config"):
+        raise StartupError(
+            f"model {card.name!r} is already quantised: serve its 16-bit original, "
+            "with --quantize int8 if you like"
+        )
+    if quantize and device != "cpu":
+        raise StartupError(f"--quantize {quantize} is for CPUs only")
+    if quantize and reason is not None:
+        raise StartupError(f"--quantize {quantize} cannot be applied to {card.name!r}: {reason}")
+
+
+def _choose_kernels(
+    geometry: Geometry, device: str, kernels: str, threads: int | None, int8: bool
+) -> Kernels[Any, Any, Any, Any]:
+    if device == "cuda":
+        return TorchKernels(geometry, torch.device(device), torch.bfloat16)
+    return TorchKernels(geometry, torch.device(device), torch.float32, int8=int8)
