@@ -1,0 +1,272 @@
+"""The batching engine. A step schedules, runs the model, samples and detokenises."""
+
+import itertools
+import json
+import time
+from collections import abc
+
+from tokenmill.events import Ended, Event, Prefilled, Token
+from tokenmill.jobs import Job, Status
+from tokenmill.tokenizer import Tokenizer
+from tokenmill_worker.forward import Forward, Results, Work
+from tokenmill_worker.interface import Capacity, EngineStats
+from tokenmill_worker.model.interface import Model
+from tokenmill_worker.output import OutputRules
+from tokenmill_worker.progress import Choice, Progress
+from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
+from tokenmill_worker.scheduling.blocks import BlockPool
+from tokenmill_worker.scheduling.scheduler import Scheduler
+from tokenmill_worker.scheduling.sequence import Group, Sequence
+from tokenmill_worker.speculation.propose import NgramProposer
+from tokenmill_worker.speculation.verify import verify
+
+_GRAMMAR_POLL_SECONDS = 0.001
+
+
+class BatchingEngine:
+    """Implements `interface.Engine` on a model with a paged KV cache."""
+
+    def __init__(
+        self,
+        model: Model,
+        sampler: Sampler,
+        *,
+        tokenizer: Tokenizer,
+        eos_token_ids: abc.Iterable[int],
+        context_length: int,
+        max_batch: int,
+        max_step_tokens: int,
+        speculate: bool = False,
+    ) -> None:
+        self._sampler = sampler
+        self._forward = Forward(model, sampler)
+        self._tokenizer = tokenizer
+        self._eos_token_ids = frozenset(eos_token_ids)
+        self._context_length = context_length
+        self._speculate = speculate
+        # Drafts are nearly free only while a step is so small that reading weights is its cost.
+        self._max_drafting_tokens = min(max_step_tokens, max(16, max_step_tokens // 16))
+        self._pool = BlockPool(model.num_blocks, model.block_size)
+        self._scheduler = Scheduler(
+            self._pool, max_batch=max_batch, max_step_tokens=max_step_tokens
+        )
+        self._arrivals = itertools.count()
+        self._jobs: dict[str, Progress] = {}
+        self._choices: dict[Sequence, Choice] = {}
+        self._compiling: list[Choice] = []
+        self._events: list[tuple[str, Event]] = []
+        self.capacity = Capacity(self._scheduler.max_batch, model.num_blocks * model.block_size)
+        self.stats = EngineStats()
+
+    def add(self, job: Job, log: abc.Sequence[Event] = (), priority: int = 0) -> None:
+        if job.id in self._jobs:
+            self.abort(job.id)
+        if log and isinstance(log[-1], Ended):
+            return
+        salt = json.dumps([job.tenant, job.cache_salt]).encode()
+        progress = self._jobs[job.id] = Progress(
+            job,
+            Group(priority, next(self._arrivals), salt),
+            OutputRules(job.params, self._tokenizer, self._eos_token_ids),
+            context_length=self._context_length,
+            window=self.capacity.sequences,
+        )
+        if failure := _check_prompts(job.prompts, self._context_length):
+            self._fail(progress, failure)
+            return
+        self._events += [(job.id, finished) for finished in progress.replay(log)]
+        self._start_choices(progress)
+
+    def abort(self, job_id: str) -> None:
+        if progress := self._jobs.get(job_id):
+            self._forget(progress)
+        self._events = [entry for entry in self._events if entry[0] != job_id]
+        self._measure()
+
+    def step(self) -> list[tuple[str, Event]]:
+        if self._compiling:
+            choices, self._compiling = self._compiling, []
+            for choice in choices:
+                self._enqueue(choice)
+        if work := [(self._choices[chunk.sequence], chunk) for chunk in self._scheduler.schedule()]:
+            if self._speculate:
+                self._add_drafts(work)
+            for results in self._forward.run(work):
+                self._apply_prefill(results)
+                self._apply_draws(results)
+            self.stats.steps += 1
+        elif self._compiling and not self._events:
+            time.sleep(_GRAMMAR_POLL_SECONDS)
+        self._measure()
+        events, self._events = self._events, []
+        return events
+
+    def _start_choices(self, progress: Progress) -> None:
+        """Fills the job's window, and ends the job if nothing is left to fill it with."""
+        job = progress.job
+        while upcoming := progress.next_choice():
+            index, leads = upcoming
+            output = progress.take_output(index)
+            prompt = job.prompts[index // job.params.n]
+            unread = index // job.params.n not in progress.prefilled
+            if output.finished and not unread:
+                self._events.append((job.id, output.finished))
+                if leads:
+                    progress.release_followers(index)
+                continue
+            scores = unread and job.params.prompt_logprobs is not None
+            sequence = Sequence(progress.group, prompt + output.token_ids, 0 if scores else None)
+            if len(sequence.token_ids) > self.capacity.tokens:
+                self._fail(progress, _too_large(sequence, self.capacity.tokens))
+                return
+            slot = self._sampler.open(job.params, index, prompt)
+            proposer = NgramProposer(sequence.token_ids) if self._speculate else None
+            choice = Choice(
+                progress, index, output, sequence, slot, leads, [] if scores else None, proposer
+            )
+            progress.started[index] = self._choices[sequence] = choice
+            self._enqueue(choice)
+        if not progress.started:
+            self._forget(progress)
+            self._events.append((job.id, Ended(Status.COMPLETED)))
+
+    def _enqueue(self, choice: Choice) -> None:
+        if choice.closed:
+            return
+        if not choice.slot.ready:
+            self._compiling.append(choice)
+            return
+        for token_id in choice.output.token_ids:
+            choice.slot.advance(token_id)
+        self._scheduler.add(choice.sequence)
+
+    def _add_drafts(self, work: list[Work]) -> None:
+        spare = self._max_drafting_tokens - sum(chunk.end - chunk.start for _, chunk in work)
+        for choice, chunk in work:
+            if spare <= 0:
+                return
+            if choice.leads or not choice.proposer or chunk.end < len(chunk.sequence.token_ids):
+                continue
+            num_wanted = choice.output.max_tokens - len(choice.output.token_ids)
+            drafts = choice.proposer.propose(min(spare, num_wanted - 1))
+            if drafts and self._pool.grow(chunk.sequence, chunk.end + len(drafts)):
+                chunk.drafts = drafts
+                chunk.num_logit_rows += len(drafts)
+                spare -= len(drafts)
+
+    def _apply_prefill(self, results: Results) -> None:
+        for choice, failure in results.failures:
+            if not choice.closed:
+                self._fail(choice.progress, failure)
+        for choice, scores in results.scores:
+            self.stats.logprob_rows += len(scores)
+            if choice.prompt_logprobs is not None:
+                choice.prompt_logprobs += scores
+                choice.sequence.num_scored_tokens = len(choice.prompt_logprobs)
+        for choice, chunk in results.read:
+            if choice.closed:
+                continue
+            self._pool.commit(chunk.sequence, chunk.end)
+            if chunk.end == len(chunk.sequence.token_ids):  # and it has no token to draw
+                self._report_prompt(choice)
+                self._move_on(choice)
+
+    def _apply_draws(self, results: Results) -> None:
+        trials = verify(results.trials, results.draws, self._take)
+        while trials := [trial for trial in trials if not trial.owner.closed]:
+            draws = self._forward.draw_again(results.logits, trials)
+            trials = verify(trials, draws, self._take) if draws else []
+        for trial in results.trials:
+            if trial.drafts and trial.owner.proposer:
+                trial.owner.proposer.record(len(trial.drafts), trial.num_accepted)
+                self.stats.draft_tokens += len(trial.drafts)
+                self.stats.accepted_draft_tokens += trial.num_accepted
+
+    def _take(self, choice: Choice, draw: Draw | RowFailure) -> bool:
+        """Gives a choice its next token, and says whether it goes on."""
+        if choice.closed:
+            return False
+        if isinstance(draw, RowFailure):
+            self._fail(choice.progress, draw)
+            return False
+        sequence, led = choice.sequence, choice.leads
+        # Blocks reach the prefix cache only now that sound logits have come out of them.
+        self._pool.commit(sequence, len(sequence.token_ids))
+        if led:
+            self._report_prompt(choice)
+        token = Token(choice.index, draw.token_id, choice.output.push(draw.token_id), draw.logprobs)
+        self._events.append((choice.progress.job.id, token))
+        self.stats.generated_tokens += 1
+        self.stats.logprob_rows += draw.logprobs is not None
+        if choice.output.finished is None:
+            sequence.token_ids.append(draw.token_id)
+            choice.slot.advance(draw.token_id)
+        if len(sequence.token_ids) > self.capacity.tokens:
+            self._fail(choice.progress, _too_large(sequence, self.capacity.tokens))
+        elif led or choice.output.finished:
+            self._move_on(choice)
+        return not choice.closed
+
+    def _report_prompt(self, leader: Choice) -> None:
+        progress, job = leader.progress, leader.progress.job
+        prompt = leader.index // job.params.n
+        if prompt not in progress.prefilled:
+            progress.prefilled.add(prompt)
+            num_cached = leader.sequence.num_cached_tokens or 0
+            self._events.append((job.id, Prefilled(prompt, num_cached, leader.prompt_logprobs)))
+            self.stats.prompt_tokens += len(job.prompts[prompt])
+            self.stats.cached_prompt_tokens += num_cached
+        leader.leads = False
+        leader.prompt_logprobs = leader.sequence.num_scored_tokens = None
+        progress.release_followers(leader.index)
+
+    def _move_on(self, choice: Choice) -> None:
+        """Lets other choices start, now that this one has read its prompt or has finished."""
+        if choice.output.finished:
+            self._events.append((choice.progress.job.id, choice.output.finished))
+            self._close(choice)
+        self._start_choices(choice.progress)
+
+    def _fail(self, progress: Progress, failure: RowFailure) -> None:
+        self._forget(progress)
+        self._events.append((progress.job.id, Ended(Status.FAILED, failure.code, failure.message)))
+
+    def _forget(self, progress: Progress) -> None:
+        del self._jobs[progress.job.id]
+        for choice in list(progress.started.values()):
+            self._close(choice)
+
+    def _close(self, choice: Choice) -> None:
+        choice.closed = True
+        del choice.progress.started[choice.index], self._choices[choice.sequence]
+        self._scheduler.remove(choice.sequence)
+        choice.slot.close()
+
+    def _measure(self) -> None:
+        self.stats.running_sequences = self._scheduler.num_running
+        self.stats.waiting_sequences = len(self._choices) - self._scheduler.num_running
+        self.stats.kv_usage = 1 - self._pool.num_available / self._pool.num_blocks
+        self.stats.preemptions = self._scheduler.num_preemptions
+
+
+def _check_prompts(prompts: list[list[int]], context_length: int) -> RowFailure | None:
+    """The front end checks all this too, but one job that slipped by would stop the whole batch."""
+    for index, prompt in enumerate(prompts):
+        if not prompt:
+            return RowFailure("invalid_prompt", f"prompt {index} is empty")
+        if min(prompt) < 0 or max(prompt) >= 2**31:
+            return RowFailure("invalid_prompt", f"prompt {index} holds an impossible token id")
+        if len(prompt) > context_length:
+            return RowFailure(
+                "context_length_exceeded",
+                f"prompt {index} has {len(prompt)} tokens, and the context holds {context_length}",
+            )
+    return None
+
+
+def _too_large(sequence: Sequence, capacity: int) -> RowFailure:
+    return RowFailure(
+        "kv_cache_too_small",
+        f"a sequence of {len(sequence.token_ids)} tokens cannot fit this worker's KV cache, "
+        f"which holds {capacity}",
+    )

@@ -1,0 +1,133 @@
+"""Runs a step's forward pass and first draws, and pins any fault on the job that caused it."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+
+from tokenmill.events import Logprobs
+from tokenmill_worker.model.interface import Model
+from tokenmill_worker.packing import pack
+from tokenmill_worker.progress import Choice
+from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
+from tokenmill_worker.scheduling.sequence import Chunk
+from tokenmill_worker.speculation.verify import Trial
+
+logger = logging.getLogger(__name__)
+
+Work: TypeAlias = tuple[Choice, Chunk]
+
+_NAN = RowFailure("invalid_logits", "the model gave NaN for this request's prompt")
+# Libraries that torch calls report a broken device as a plain RuntimeError.
+_DEVICE_FAULTS = ("CUDA error", "CUDA driver error", "Error [CUDA]", "CUDNN_STATUS", "HIP error")
+
+
+@dataclass(slots=True)
+class Results:
+    """Of one forward pass. No sequence has changed yet, so a pass can be thrown away."""
+
+    logits: torch.Tensor
+    failures: list[tuple[Choice, RowFailure]] = field(default_factory=list)
+    scores: list[tuple[Choice, list[Logprobs]]] = field(default_factory=list)
+    read: list[Work] = field(default_factory=list)
+    """Sound chunks that lead to no draw."""
+    trials: list[Trial[Choice]] = field(default_factory=list)
+    draws: list[Draw | RowFailure] = field(default_factory=list)
+    """The first of each trial."""
+
+
+class Forward:
+    def __init__(self, model: Model, sampler: Sampler) -> None:
+        self._model = model
+        self._sampler = sampler
+
+    def run(self, work: Sequence[Work]) -> Iterator[Results]:
+        """One pass, or if that raises, halves of it until the guilty job stands alone.
+
+        Each result's logits hold until the next result is asked for.
+        """
+        try:
+            results = self._attempt(work)
+        except Exception as error:
+            if _is_fatal(error):
+                raise
+            results = _blame(work, error)
+        if results is not None:
+            yield results
+            return
+        jobs = list(dict.fromkeys(choice.progress for choice, _ in work))
+        first_half = set(jobs[: len(jobs) // 2])
+        yield from self.run([each for each in work if each[0].progress in first_half])
+        yield from self.run([each for each in work if each[0].progress not in first_half])
+
+    def draw_again(
+        self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]
+    ) -> list[Draw | RowFailure] | None:
+        """The draws after accepted drafts. A fault gives None, and is traced in the next step."""
+        try:
+            return self._draw(logits, trials)
+        except Exception as error:
+            if _is_fatal(error):
+                raise
+            logger.warning("sampling after a draft raised %r", error)
+            return None
+
+    def _attempt(self, work: Sequence[Work]) -> Results:
+        results = Results(self._model.forward(pack([chunk for _, chunk in work])))
+        end = 0
+        for choice, chunk in work:
+            start, end = end, end + chunk.num_logit_rows
+            if choice.prompt_logprobs is not None:
+                self._score(results, choice, chunk, start)
+            if chunk.end == len(chunk.sequence.token_ids) and choice.output.finished is None:
+                results.trials.append(Trial(choice, end - 1 - len(chunk.drafts), chunk.drafts))
+            elif results.logits[end - 1].max().isnan():
+                results.failures.append((choice, _NAN))
+            else:
+                results.read.append((choice, chunk))
+        if results.trials:
+            results.draws = self._draw(results.logits, results.trials)
+        return results
+
+    def _score(self, results: Results, choice: Choice, chunk: Chunk, first_row: int) -> None:
+        # The logits at each position score the token after it.
+        first_position = chunk.sequence.num_scored_tokens or 0
+        targets = chunk.sequence.token_ids[first_position + 1 : chunk.end + 1]
+        if not targets:
+            return
+        scores = self._sampler.score(
+            results.logits[first_row : first_row + len(targets)],
+            targets,
+            choice.progress.job.params.prompt_logprobs or 0,
+        )
+        if isinstance(scores, RowFailure):
+            results.failures.append((choice, scores))
+        else:
+            results.scores.append((choice, scores))
+
+    def _draw(
+        self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]
+    ) -> list[Draw | RowFailure]:
+        rows = [trial.row for trial in trials]
+        return self._sampler.sample(logits, rows, [trial.owner.slot for trial in trials])
+
+
+def _blame(work: Sequence[Work], error: Exception) -> Results | None:
+    """The failure of the job that raised, or None while there are several suspects."""
+    suspect = work[0][0]
+    if any(choice.progress is not suspect.progress for choice, _ in work):
+        logger.warning("a step raised %r: running it again in parts", error)
+        return None
+    logger.error("job %s raised", suspect.progress.job.id, exc_info=error)
+    cause = str(error).partition("\n")[0]
+    failure = RowFailure("model_error", f"the model raised {type(error).__name__}: {cause}")
+    return Results(torch.empty(0), failures=[(suspect, failure)])
+
+
+def _is_fatal(error: Exception) -> bool:
+    """After such an error every later call on the device fails too, whichever job makes it."""
+    if isinstance(error, torch.AcceleratorError):
+        return True
+    return isinstance(error, RuntimeError) and any(fault in str(error) for fault in _DEVICE_FAULTS)
