@@ -1,0 +1,126 @@
+"""Turns schemas, patterns and grammars into the one form that a job stores, and checks it."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from tokenmill.catalog import ModelCard
+from tokenmill.tokenizer import Tokenizer
+
+# Between two JSON tokens: one space, or one line break and an indent. A model that is free to
+# write whitespace may write nothing else until it runs out of tokens.
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
+_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_LONGEST_CAUSE = 400
+
+
+class GrammarError(ValueError):
+    """A grammar cannot be used. The message names the cause."""
+
+
+def json_grammar(schema: dict[str, Any] | None) -> str:
+    """JSON that fits a schema. None stands for any object."""
+    return _from_lark(f"start: {embedded_json(schema)}")
+
+
+def embedded_json(schema: dict[str, Any] | None) -> str:
+    """The same, as a fragment that can be the body of a rule in a Lark grammar."""
+    # Replacing a schema's own options keeps it from having unsupported keywords ignored.
+    bounded = ({"type": "object"} if schema is None else schema) | {"x-guidance": _JSON_OPTIONS}
+    try:
+        return "%json " + json.dumps(bounded, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise GrammarError(f"the schema is not valid JSON: {error}") from error
+
+
+def regex_grammar(pattern: str) -> str:
+    r"""Text that matches a pattern from end to end. `\d` stands for the ASCII digits."""
+    try:
+        return _from_lark(f"start: /{regex_to_lark(pattern)}/" if pattern else 'start: ""')
+    except UnicodeError as error:
+        raise GrammarError("the pattern is not valid Unicode") from error
+
+
+def choice_grammar(options: Sequence[str]) -> str:
+    """Exactly one of some strings."""
+    if not options:
+        raise GrammarError("there must be at least one option")
+    # One terminal, so that a long list is work for the lexer and not for the parser.
+    literals = " | ".join(json.dumps(option) for option in options if option)
+    if not literals:
+        return _from_lark('start: ""')
+    return _from_lark(f"start: OPTION{'?' if '' in options else ''}\nOPTION: {literals}")
+
+
+def lark_grammar(text: str) -> str:
+    """A grammar in llguidance's dialect of Lark, or in llama.cpp's GBNF."""
+    if _GBNF_ROOT.search(text):
+        try:
+            text = gbnf_to_lark(text)
+        except Exception as error:  # the converter raises the base class
+            raise GrammarError(f"invalid GBNF: {readable_cause(str(error))}") from error
+    return _from_lark(text)
+
+
+class GrammarChecker:
+    """Compiles grammars for one model. Safe to share between threads."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self._card = card
+
+    def prepare(self) -> None:
+        """Indexes the vocabulary, which the first grammar would otherwise wait for."""
+        self._vocabulary()
+
+    def check(self, grammar: str) -> None:
+        """Raises GrammarError unless a worker can generate from this grammar."""
+        self.compile(grammar)
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """A matcher at the start of the text. Slow for a large grammar, but releases the GIL."""
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
+        # A warning means that some part of the grammar would be ignored.
+        if not matcher.is_error() and (warnings := matcher.get_grammar_warnings()):
+            raise GrammarError(readable_cause(warnings[0]))
+        matcher.compute_bitmask()  # some limits are met only here
+        if matcher.is_error():
+            raise GrammarError(readable_cause(matcher.get_error()))
+        if matcher.is_stopped() and not matcher.is_accepting():
+            raise GrammarError("no text matches the grammar")
+        return matcher
+
+    def _vocabulary(self) -> LLTokenizer:
+        card = self._card
+        return _index_vocabulary(card.tokenizer, card.vocab_size, card.eos_token_ids)
+
+
+def readable_cause(message: str) -> str:
+    """llguidance's message without its quotation of the grammar, on one short line."""
+    message = re.split(r"\n +\d+ \| |; following special tokens|\n<", message, maxsplit=1)[0]
+    message = re.sub(r"^at [\d(): ]+failed to compile JSON schema: ", "", message)
+    message = " ".join(message.split())
+    return message if len(message) <= _LONGEST_CAUSE else message[:_LONGEST_CAUSE] + "..."
+
+
+def _from_lark(text: str) -> str:
+    return json.dumps({"grammars": [{"lark_grammar": text}]})
+
+
+@lru_cache(maxsize=16)
+def _index_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> LLTokenizer:
+    """Covers the model's ids and the tokenizer's, whichever reach further."""
+    eos = sorted(token_id for token_id in eos_ids if token_id < size) or None
+    try:
+        try:
+            return LLTokenizer(tokenizer.definition, n_vocab=size, eos_token=eos)
+        except ValueError:
+            return LLTokenizer(tokenizer.definition, eos_token=eos)
+    except ValueError as error:
+        cause = readable_cause(str(error))
+        raise GrammarError(f"this model's tokenizer cannot follow a grammar: {cause}") from error

@@ -1,0 +1,126 @@
+"""Runs the operator's logits processors, and keeps the fault of one from rows that are innocent."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from tokenmill.catalog import ModelCard
+from tokenmill.errors import StartupError
+from tokenmill.plugins import Arguments, Plugin, load_plugins
+from tokenmill_worker.sampling.interface import RowFailure
+
+logger = logging.getLogger(__name__)
+
+ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class Row(Generic[ArgumentsT]):
+    """All that a processor may depend on, which is what lets another worker take a job over."""
+
+    arguments: ArgumentsT
+    token_ids: npt.NDArray[np.int32]
+    """The prompt, then the output so far. Read-only."""
+    num_prompt_tokens: int
+
+
+class Processor(Protocol):
+    def __call__(self, logits: torch.Tensor, rows: Sequence[Row[Any]]) -> None:
+        """Changes `logits[i]` in place for `rows[i]`. It may be called again for the same row."""
+        ...
+
+
+class History:
+    """The arguments and tokens of a choice that uses processors."""
+
+    def __init__(self, arguments: dict[str, Arguments], prompt: Sequence[int]) -> None:
+        self.arguments = arguments
+        self._tokens = np.array(prompt, np.int32)
+        self._length = self._num_prompt_tokens = len(prompt)
+
+    def append(self, token_id: int) -> None:
+        if self._length == len(self._tokens):
+            self._tokens = np.pad(self._tokens, (0, self._length + 1))
+        self._tokens[self._length] = token_id
+        self._length += 1
+
+    def row(self, name: str) -> Row[Any]:
+        tokens = self._tokens[: self._length]
+        tokens.flags.writeable = False
+        return Row(self.arguments[name], tokens, self._num_prompt_tokens)
+
+
+class Processors:
+    def __init__(self, card: ModelCard, names: Sequence[str]) -> None:
+        self._card = card
+        self._plugins = load_plugins(names)
+        self._processors = {
+            name: _create(name, plugin, card) for name, plugin in self._plugins.items()
+        }
+
+    def open(
+        self, requested: dict[str, dict[str, Any]], prompt: Sequence[int]
+    ) -> History | RowFailure:
+        arguments = {}
+        for name, given in requested.items():
+            if name not in self._plugins:
+                message = f"this worker was not started with the logits processor {name!r}"
+                return RowFailure("processor_missing", message)
+            try:
+                arguments[name] = self._plugins[name].parse(given, self._card)
+            except Exception as error:
+                return _failure(name, error)
+        return History(arguments, prompt)
+
+    def apply(self, logits: torch.Tensor, histories: dict[int, History]) -> dict[int, RowFailure]:
+        """Runs each processor on its rows. Both mappings are keyed by the row of `logits`."""
+        failures: dict[int, RowFailure] = {}
+        for name in self._processors:
+            users = {
+                row: history
+                for row, history in histories.items()
+                if name in history.arguments and row not in failures
+            }
+            if users:
+                failures |= self._apply_or_narrow(name, logits, users)
+        return failures
+
+    def _apply_or_narrow(
+        self, name: str, logits: torch.Tensor, users: dict[int, History]
+    ) -> dict[int, RowFailure]:
+        rows = list(users)
+        before = logits[rows]
+        after = before.clone()
+        try:
+            self._processors[name](after, [history.row(name) for history in users.values()])
+            # A processor can neither lift a ban nor hide the model's NaN.
+            logits[rows] = torch.where(before.isfinite(), after, before)
+        except Exception as error:
+            if len(rows) == 1:
+                logger.exception("logits processor %r failed", name)
+                return {rows[0]: _failure(name, error)}
+        else:
+            return {}
+        failures: dict[int, RowFailure] = {}
+        for row, history in users.items():
+            failures |= self._apply_or_narrow(name, logits, {row: history})
+        return failures
+
+
+def _create(name: str, plugin: Plugin, card: ModelCard) -> Processor:
+    try:
+        processor: Processor = resolve_name(plugin.processor)(card)
+    except Exception as error:
+        raise StartupError(f"logits processor {name!r} cannot start: {error!r}") from error
+    return processor
+
+
+def _failure(name: str, error: Exception) -> RowFailure:
+    cause = f"{type(error).__name__}: {error}"
+    return RowFailure("processor_failed", f"the logits processor {name!r} failed: {cause}")

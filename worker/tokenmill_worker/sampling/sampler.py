@@ -1,0 +1,199 @@
+"""Turns a batch of logits into tokens, each row by its own parameters, in this order:
+
+1. the grammar's mask
+2. allowed ids, logit bias, min_tokens
+3. the repetition penalty, then the frequency and presence penalties
+4. bad words
+5. logits processors, in the order that the operator named them
+6. temperature
+7. min-p, then top-k, then top-p over what those two leave
+8. the draw
+
+Raw logprobs are those before step 1, and processed ones those after step 7. A ban is final, so
+the kernels are free to apply all of them early. `kernels.sampling` defines steps 6 to 8 exactly.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, cast
+
+import numpy as np
+import torch
+
+from tokenmill.catalog import ModelCard
+from tokenmill.events import Logprobs
+from tokenmill.params import SamplingParams
+from tokenmill_worker.kernels import sampling as layout
+from tokenmill_worker.kernels.reference.sampling import TorchSampling
+from tokenmill_worker.kernels.sampling import NONE, SamplingKernels, SlotTable, Step, Words
+from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler, Slot
+from tokenmill_worker.sampling.processors import Processors
+from tokenmill_worker.sampling.slots import FailedSlot, OpenSlot, mask_words
+from tokenmill_worker.sampling.structured import GrammarCompiler
+
+_FAULTS = {
+    layout.INVALID_LOGITS: RowFailure("invalid_logits", "the logits hold NaN or infinity"),
+    layout.NOTHING_TO_DRAW: RowFailure(
+        "no_token_allowed", "the request's constraints together rule out every token"
+    ),
+}
+
+
+def create_sampler(
+    card: ModelCard,
+    *,
+    device: Literal["cpu", "cuda"] = "cpu",
+    kernels: Literal["auto", "torch"] = "auto",
+    processors: Sequence[str] = (),
+    max_batch: int = 32,
+) -> Sampler:
+    chosen = TorchSampling() if kernels == "torch" else tuned_kernels(device)
+    return BatchSampler(card, chosen, processors=processors, max_batch=max_batch)
+
+
+def tuned_kernels(device: Literal["cpu", "cuda"]) -> SamplingKernels:
+    return TorchSampling()
+
+
+class BatchSampler:
+    """For one thread. `max_batch` is a hint: any number of slots may be open."""
+
+    def __init__(
+        self,
+        card: ModelCard,
+        kernels: SamplingKernels,
+        *,
+        processors: Sequence[str] = (),
+        max_batch: int = 32,
+    ) -> None:
+        self._kernels = kernels
+        self._vocab_size = card.vocab_size
+        self._eos_token_ids = card.eos_token_ids
+        self._table = SlotTable(max_batch + 1)  # one more for scoring
+        self._processors = Processors(card, processors)
+        self._grammars = GrammarCompiler(card)
+        self._no_masks = np.empty((0, mask_words(card.vocab_size)), np.int32)
+
+    def open(self, params: SamplingParams, choice: int, prompt: Sequence[int]) -> Slot:
+        history = self._processors.open(params.processors, prompt) if params.processors else None
+        if isinstance(history, RowFailure):
+            return FailedSlot(history)
+        try:
+            return OpenSlot(
+                self._table,
+                params,
+                choice,
+                prompt,
+                vocab_size=self._vocab_size,
+                eos_token_ids=self._eos_token_ids,
+                constraint=None if params.grammar is None else self._grammars.start(params.grammar),
+                history=history,
+            )
+        except ValueError as error:
+            return FailedSlot(RowFailure("invalid_parameters", str(error)))
+
+    def sample(
+        self, logits: torch.Tensor, rows: Sequence[int], slots: Sequence[Slot]
+    ) -> list[Draw | RowFailure]:
+        own = cast("Sequence[OpenSlot]", slots)  # of a FailedSlot, only `failure` is read
+        masks = [slot.mask() if not slot.failure and slot.is_masked else None for slot in own]
+        live = [index for index, slot in enumerate(own) if not slot.failure]
+        if len(live) == len(own):
+            return self._sample(logits, rows, own, masks) if live else []
+        picked = [rows[i] for i in live], [own[i] for i in live], [masks[i] for i in live]
+        outcomes = iter(self._sample(logits, *picked) if live else ())
+        return [slot.failure or next(outcomes) for slot in own]
+
+    def score(
+        self, logits: torch.Tensor, token_ids: Sequence[int], num_alternatives: int
+    ) -> list[Logprobs] | RowFailure:
+        if not len(token_ids):
+            return []
+        if not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
+            return RowFailure("invalid_token", "a token to score is not in the vocabulary")
+        logits = self._checked(logits, range(len(token_ids)))
+        params = SamplingParams(max_tokens=0, seed=0, temperature=0, logprobs=num_alternatives)
+        slot = OpenSlot(self._table, params, 0, (), vocab_size=self._vocab_size, eos_token_ids=())
+        draws = [(row, slot.index, 0, NONE, NONE, token) for row, token in enumerate(token_ids)]
+        step = Step(np.array(draws, np.int32), self._no_masks)
+        step.num_alternatives = slot.num_alternatives
+        try:
+            results = self._run(logits, step)
+        finally:
+            slot.close()
+        if results[:, layout.TOKEN].min() < 0:
+            return _FAULTS[layout.INVALID_LOGITS]
+        return [_logprobs(result, slot.num_alternatives) for result in results]
+
+    def _sample(
+        self,
+        logits: torch.Tensor,
+        rows: Sequence[int],
+        slots: Sequence[OpenSlot],
+        masks: Sequence[Words | None],
+    ) -> list[Draw | RowFailure]:
+        logits = self._checked(logits, rows)
+        step = self._plan(rows, slots, masks)
+        if step.has_edits and len(set(rows)) < len(rows):
+            return self._sample(logits[list(rows)], range(len(rows)), slots, masks)
+        failures: dict[int, RowFailure] = {}
+        histories = {row: s.history for row, s in zip(rows, slots, strict=True) if s.history}
+        if histories:
+            step.after_edits = lambda: failures.update(self._processors.apply(logits, histories))
+        results = self._run(logits, step)
+        outcomes: list[Draw | RowFailure] = []
+        for index, token in enumerate(results[:, layout.TOKEN].tolist()):
+            count = slots[index].num_alternatives
+            if token < 0 or rows[index] in failures:
+                outcomes.append(failures.get(rows[index]) or _FAULTS[token])
+            elif count == NONE:
+                outcomes.append(Draw(token, None))
+            else:
+                outcomes.append(Draw(token, _logprobs(results[index], count)))
+        return outcomes
+
+    def _plan(
+        self, rows: Sequence[int], slots: Sequence[OpenSlot], masks: Sequence[Words | None]
+    ) -> Step:
+        words: list[int] = []
+        used_masks: list[Words] = []
+        has_edits, num_raw_copies, num_alternatives = False, 0, 0
+        for row, slot, mask in zip(rows, slots, masks, strict=True):
+            mask_index = raw_copy = NONE
+            if mask is not None:
+                mask_index = len(used_masks)
+                used_masks.append(mask)
+            if mask is not None or slot.history or slot.entries:
+                has_edits = True
+                if slot.wants_raw_logprobs:
+                    raw_copy, num_raw_copies = num_raw_copies, num_raw_copies + 1
+            if slot.num_alternatives > num_alternatives:
+                num_alternatives = slot.num_alternatives
+            words += row, slot.index, slot.position, mask_index, raw_copy, NONE
+        draws = np.array(words, np.int32).reshape(-1, layout.DRAW_WORDS)
+        stacked = np.array(used_masks) if used_masks else self._no_masks
+        return Step(draws, stacked, has_edits, num_raw_copies, num_alternatives)
+
+    def _run(self, logits: torch.Tensor, step: Step) -> Words:
+        results = self._kernels.sample(logits, self._table, step)
+        self._table.changes.clear()
+        return results
+
+    def _checked(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """The logits as the kernels take them. These check no bounds themselves."""
+        num_rows, width = logits.shape
+        if width != self._vocab_size or not 0 <= min(rows) <= max(rows) < num_rows:
+            raise ValueError(
+                f"logits of shape {(num_rows, width)} do not hold rows {min(rows)} to {max(rows)} "
+                f"of a vocabulary of {self._vocab_size}"
+            )
+        if logits.dtype is torch.float32 and logits.is_contiguous():
+            return logits
+        return logits.float().contiguous()
+
+
+def _logprobs(result: Words, num_alternatives: int) -> Logprobs:
+    first, stop = layout.FIRST_ALTERNATIVE, layout.FIRST_ALTERNATIVE + 2 * num_alternatives
+    words, reals = result.tolist(), result.view(np.float32).tolist()
+    return Logprobs(
+        reals[layout.LOGPROB], words[layout.RANK], words[first:stop:2], reals[first + 1 : stop : 2]
+    )
