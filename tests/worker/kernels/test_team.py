@@ -9,9 +9,11 @@ from tokenmill_worker.kernels.cpu.team import Team, claim, finish
 
 @kernel
 def count_visits(progress, thread, visits):
-    while (item := claim(progress)) >= 0:
+    item = claim(progress)
+    while item >= 0:
         visits[item] += 1
         finish(progress, 1)
+        item = claim(progress)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

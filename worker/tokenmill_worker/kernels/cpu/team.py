@@ -4,9 +4,11 @@ Every thread runs the same kernel, which takes items until none are left:
 
     @kernel
     def double(progress, thread, values):
-        while (item := claim(progress)) >= 0:
+        item = claim(progress)
+        while item >= 0:
             values[item] *= 2
             finish(progress, 1)
+            item = claim(progress)
 
     team.run(double, len(values), values)
 
