@@ -1,0 +1,3 @@
+from tokenmill_ops.cli import main
+
+main()

@@ -1,0 +1,11 @@
+import typer
+
+from tokenmill_ops.flags import as_variables
+from tokenmill_ops.supervisor.settings import ServeSettings
+
+
+def serve(settings: ServeSettings, context: typer.Context) -> None:
+    """Run a store, a front end and workers on this machine."""
+    from tokenmill_ops.supervisor.main import run
+
+    run(settings, as_variables(context.params))

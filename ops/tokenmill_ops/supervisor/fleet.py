@@ -1,0 +1,172 @@
+"""The supervisor's loop: start in order, keep everything running, and stop in reverse."""
+
+import asyncio
+import logging
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import aiohttp
+from redis.exceptions import RedisError
+
+from tokenmill.broker.fleet import read_pool
+from tokenmill.broker.store import Store
+from tokenmill_ops.store import EmbeddedStore
+from tokenmill_ops.supervisor.child import Child, Service, stop_together
+from tokenmill_ops.supervisor.placement import move_to_cores, share_cores
+from tokenmill_ops.supervisor.pool import WorkerPool
+
+_TEND_SECONDS = 0.1
+_OBSERVE_SECONDS = 0.2
+_PROGRESS_SECONDS = 5.0
+_READY_TIMEOUT = aiohttp.ClientTimeout(total=2)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    redis_url: str
+    embedded_store: EmbeddedStore | None
+    services: Sequence[Service]
+    """The front end, and whatever else runs once beside it."""
+    url: str
+    """The front end's."""
+    pools: Sequence[WorkerPool]
+    cores: Sequence[int]
+    """To share among the workers. Empty leaves them unpinned."""
+
+
+async def run_fleet(plan: Plan, on_ready: Callable[[], None]) -> None:
+    """Runs until a signal. Raises StartupError if a process cannot start. Leaves none behind."""
+    fleet = _Fleet(plan)
+    running = asyncio.create_task(fleet.run(on_ready))
+
+    def on_signal(number: signal.Signals) -> None:
+        if not running.done():
+            logger.info("stopping; press Ctrl-C again to kill")
+            running.cancel()
+        elif number == signal.SIGINT:
+            fleet.kill()
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    try:
+        with suppress(asyncio.CancelledError):
+            await running
+    finally:
+        await fleet.stop()
+
+
+class _Fleet:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._stores = [Child(_store_service(plan.embedded_store))] if plan.embedded_store else []
+        self._services = [Child(service) for service in plan.services]
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        await self._start_store()
+        # Separate tasks, so that a store that hangs never delays a restart.
+        jobs = (self._keep_running(), self._keep_observing(), self._announce(on_ready))
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def stop(self) -> None:
+        """Workers go first, so that they can hand their jobs back to the store."""
+        for children in (self._workers(), self._services, self._stores):
+            await stop_together(children)
+
+    def kill(self) -> None:
+        for child in self._children():
+            child.kill()
+
+    def _workers(self) -> list[Child]:
+        return [child for pool in self._plan.pools for child in pool.children]
+
+    def _children(self) -> list[Child]:
+        return [*self._stores, *self._services, *self._workers()]
+
+    async def _start_store(self) -> None:
+        if embedded := self._plan.embedded_store:
+            (child,) = self._stores
+            while not embedded.is_ready():
+                child.tend()
+                await asyncio.sleep(0.02)
+            child.is_proven = True
+
+    async def _keep_running(self) -> None:
+        while True:
+            for pool in self._plan.pools:
+                pool.resize()
+            self._share_cores()
+            for child in self._children():
+                child.tend()
+            await asyncio.sleep(_TEND_SECONDS)
+
+    def _share_cores(self) -> None:
+        workers = [child for pool in self._plan.pools for child in pool.active]
+        for child, cores in zip(workers, share_cores(self._plan.cores, len(workers)), strict=True):
+            if cores != list(child.cores):
+                child.cores = cores
+                if child.pid is not None:
+                    move_to_cores(child.pid, cores)
+
+    async def _keep_observing(self) -> None:
+        async with Store(self._plan.redis_url) as store:
+            while True:
+                for pool in self._plan.pools:
+                    try:
+                        pool.observe(await read_pool(store, pool.pool))
+                    except (RedisError, OSError) as error:
+                        logger.debug("the store does not answer, so nothing is scaled: %s", error)
+                await asyncio.sleep(_OBSERVE_SECONDS)
+
+    async def _announce(self, on_ready: Callable[[], None]) -> None:
+        started_at = reported_at = time.monotonic()
+        async with aiohttp.ClientSession(timeout=_READY_TIMEOUT) as session:
+            while awaited := await self._not_yet_ready(session):
+                if (now := time.monotonic()) - reported_at >= _PROGRESS_SECONDS:
+                    logger.info("after %.0f s, still waiting for %s", now - started_at, awaited)
+                    reported_at = now
+                await asyncio.sleep(_TEND_SECONDS)
+        on_ready()
+
+    async def _not_yet_ready(self, session: aiohttp.ClientSession) -> str:
+        if not all(child.is_proven for child in self._services):
+            if not await _is_ready(session, self._plan.url):
+                return "the front end"
+            for child in self._services:
+                child.is_proven = True
+        return ", ".join(
+            f"{pool.model} ({pool.num_serving} of {pool.policy.min_workers} workers loaded)"
+            for pool in self._plan.pools
+            if pool.num_serving < pool.policy.min_workers
+        )
+
+
+def _store_service(store: EmbeddedStore) -> Service:
+    return Service(
+        "the store",
+        store.command,
+        variables={"LC_ALL": "C"},  # the server refuses to start under a locale that is missing
+        inherited_descriptors=[store.lock_descriptor],
+        log=store.folder / "store.log",
+    )
+
+
+async def _is_ready(session: aiohttp.ClientSession, url: str) -> bool:
+    try:
+        async with session.get(f"{url}/ready") as response:
+            return response.status == 200
+    except (aiohttp.ClientError, TimeoutError):
+        return False

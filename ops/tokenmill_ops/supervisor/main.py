@@ -1,0 +1,55 @@
+"""`tokenmill serve`, from its checks to the request that it offers."""
+
+import asyncio
+import json
+import logging
+import shlex
+import signal
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from tokenmill.catalog import split_model
+from tokenmill.logs import configure_logging
+from tokenmill_ops.store import claim_store
+from tokenmill_ops.supervisor import preflight
+from tokenmill_ops.supervisor.fleet import run_fleet
+from tokenmill_ops.supervisor.plan import make_plan
+from tokenmill_ops.supervisor.settings import ServeSettings
+
+logger = logging.getLogger(__name__)
+
+
+def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
+    """Blocks until a signal. Raises StartupError if any part of the fleet cannot start."""
+    configure_logging(settings.log_level, settings.log_format)
+    # There is no child yet, and KeyboardInterrupt would wait for the downloads under way.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    port = preflight.check_port(settings.host, settings.port)
+    for metrics_port in filter(None, settings.metrics_ports):
+        preflight.check_port("127.0.0.1", metrics_port)
+    with ExitStack() as stack:
+        if settings.redis_url:
+            embedded_store = None
+            asyncio.run(preflight.check_store(settings.redis_url))
+        else:
+            embedded_store = stack.enter_context(claim_store(settings.data_dir))
+        preflight.check_names(settings.model)
+        has_chat = [preflight.check_model(model) for model in settings.model]
+        for model in settings.model if settings.max_workers else ():
+            logger.info("fetching the weights of %s", split_model(model)[1])
+            preflight.download_weights(model)
+        plan = make_plan(settings, flag_variables, port, embedded_store)
+        welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0])
+        asyncio.run(run_fleet(plan, on_ready=lambda: print(welcome, flush=True)))
+
+
+def _welcome(url: str, model: str, has_chat: bool) -> str:
+    route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
+    if has_chat:
+        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    request = json.dumps({"model": model, **body, "stream": True})
+    return (
+        f"\ntokenmill is serving at {url}\n\n"
+        f"  curl -N {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(request)}\n"
+    )

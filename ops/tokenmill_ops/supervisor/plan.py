@@ -1,0 +1,89 @@
+"""Turns the settings of `tokenmill serve` into the processes to run."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+
+from tokenmill.catalog import pool_for, split_model
+from tokenmill_ops.autoscaler import Policy
+from tokenmill_ops.flags import as_variables
+from tokenmill_ops.store import EmbeddedStore
+from tokenmill_ops.supervisor.child import Service, tokenmill_command
+from tokenmill_ops.supervisor.fleet import Plan
+from tokenmill_ops.supervisor.placement import assign_gpus, find_cores, find_gpus
+from tokenmill_ops.supervisor.pool import WorkerPool
+from tokenmill_ops.supervisor.settings import ServeSettings
+
+_LOOPBACK_FOR_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+_CPU_BATCH_GUESS, _GPU_BATCH_GUESS = 32, 256
+
+
+def make_plan(
+    settings: ServeSettings,
+    flag_variables: Mapping[str, str],
+    port: int,
+    embedded_store: EmbeddedStore | None,
+) -> Plan:
+    """Every child gets every flag as a variable, and reads those that it knows."""
+    redis_url = embedded_store.url if embedded_store else settings.redis_url
+    variables = {
+        **flag_variables,
+        **as_variables({"redis_url": redis_url, "port": port}),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # everything has been downloaded
+    }
+    # As arguments, since a folder's name may hold the comma that separates a variable's values.
+    models = [f"--model={model}" for model in settings.model]
+    services = [
+        Service("the front end", tokenmill_command("api", *models), variables),
+    ]
+    gpus = [] if settings.device == "cpu" else find_gpus()
+    cores = [] if gpus or settings.threads else find_cores()
+    pools = _pools(settings, variables, _placements(settings, gpus, len(cores)), bool(gpus))
+    return Plan(redis_url, embedded_store, services, _url(settings.host, port), pools, cores)
+
+
+def _pools(
+    settings: ServeSettings,
+    variables: Mapping[str, str],
+    placements: list[dict[str, str]],
+    has_gpus: bool,
+) -> list[WorkerPool]:
+    policy = Policy(settings.min_workers, settings.max_workers, settings.idle_seconds)
+    max_batch = settings.max_batch or (_GPU_BATCH_GUESS if has_gpus else _CPU_BATCH_GUESS)
+    own_variables = (
+        {**variables, **placement, **as_variables({"metrics_port": port})}
+        for placement, port in zip(placements, settings.metrics_ports, strict=True)
+    )
+    pools = []
+    for model in settings.model:
+        name, _ = split_model(model)
+        command = tokenmill_command("worker", f"--model={model}")
+        services = [
+            Service(f"worker {index} of {name}", command, next(own_variables))
+            for index in range(policy.max_workers)
+        ]
+        pools.append(WorkerPool(name, pool_for(model), services, policy, max_batch))
+    return pools
+
+
+def _placements(settings: ServeSettings, gpus: list[str], num_cores: int) -> list[dict[str, str]]:
+    """Variables for each worker that may run, model by model."""
+    num_models, max_workers = len(settings.model), settings.max_workers
+    if gpus:
+        assigned = [gpu for row in assign_gpus(gpus, num_models, max_workers) for gpu in row]
+        sharers = Counter(assigned)
+        return [
+            as_variables({"gpu_memory_utilization": settings.gpu_memory_utilization / sharers[gpu]})
+            | {"CUDA_VISIBLE_DEVICES": gpu}
+            for gpu in assigned
+        ]
+    num_workers = num_models * max_workers
+    if sys.platform != "linux" and num_cores:  # no pinning there, so the share is a thread count
+        threads = max(1, num_cores // max(1, num_workers))
+        return [as_variables({"threads": threads})] * num_workers
+    return [{}] * num_workers
+
+
+def _url(host: str, port: int) -> str:
+    host = _LOOPBACK_FOR_WILDCARD.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,79 @@
+"""One model's workers on this machine, as many as the autoscaler asks for."""
+
+import logging
+import socket
+import time
+from collections.abc import Sequence
+
+from tokenmill.broker.fleet import PoolState
+from tokenmill_ops.autoscaler import Demand, Policy, Scale, decide
+from tokenmill_ops.supervisor.child import Child, Service
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerPool:
+    """Worker `i` always runs `services[i]`, so it keeps its GPU and its metrics port."""
+
+    def __init__(
+        self, model: str, pool: str, services: Sequence[Service], policy: Policy, max_batch: int
+    ) -> None:
+        """`max_batch` is a guess, until a worker states its own."""
+        self.model = model
+        self.pool = pool
+        self.policy = policy
+        self.children: list[Child] = []
+        """With those that are still draining."""
+        self._services = services
+        self._max_batch = max_batch
+        self._scale = Scale((time.monotonic(),) * policy.min_workers)
+        self._serving_pids: set[int] = set()
+        self._has_served = False
+
+    @property
+    def active(self) -> list[Child]:
+        return [child for child in self.children if not child.is_stopping]
+
+    @property
+    def num_serving(self) -> int:
+        return sum(child.pid in self._serving_pids for child in self.active)
+
+    def observe(self, state: PoolState) -> None:
+        """Notes which workers serve, and decides how many there should be."""
+        host, pids = socket.gethostname(), {child.pid for child in self.children}
+        own = [worker for worker in state.workers if worker.host == host and worker.pid in pids]
+        self._serving_pids = {worker.pid for worker in own}
+        self._max_batch = max((worker.max_batch for worker in own), default=self._max_batch)
+        for child in self.children:
+            if child.pid in self._serving_pids:
+                child.is_proven = self._has_served = True
+        # Other machines may serve the same pool. What they run is not work for this one.
+        elsewhere = sum(worker.running_jobs for worker in state.workers if worker not in own)
+        demand = self._demand(state, elsewhere)
+        before = self._scale.workers
+        self._scale = decide(self.policy, self._scale, demand, time.monotonic())
+        if self._scale.workers != before:
+            message = "%s: scaling from %d to %d workers, with %d unfinished jobs"
+            logger.info(message, self.model, before, self._scale.workers, demand.unfinished_jobs)
+
+    def resize(self) -> None:
+        """Adds workers, to start when they are next tended, or drains the newest."""
+        self.children = [child for child in self.children if not child.has_stopped]
+        for index, service in enumerate(self._services):
+            child = next((each for each in self.children if each.service is service), None)
+            if child is None and index < self._scale.workers:
+                self.children.append(Child(service, is_proven=self._has_served))
+            elif child is not None and index >= self._scale.workers:
+                child.stop()
+
+    def _demand(self, state: PoolState, jobs_elsewhere: int) -> Demand:
+        waiting = sum(lane.waiting for lane in state.lanes)
+        unfinished = sum(lane.unfinished for lane in state.lanes)
+        return Demand(
+            unfinished_jobs=max(waiting, unfinished - jobs_elsewhere),
+            waiting_jobs=waiting,
+            oldest_waiting_seconds=max(lane.oldest_waiting_seconds or 0.0 for lane in state.lanes),
+            serving_workers=self.num_serving,
+            loading_workers=sum(child.pid is not None for child in self.active) - self.num_serving,
+            max_batch=self._max_batch,
+        )

@@ -1,0 +1,56 @@
+"""The settings of `tokenmill serve`: those of a front end and a worker, and how many workers."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tokenmill.settings import ApiSettings, WorkerSettings
+
+_MOST_WORKERS = 1024
+
+
+def _parse_workers(workers: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", workers):
+        fewest, most = int(match[1]), int(match[2] or match[1])
+        if fewest <= most <= _MOST_WORKERS:
+            return fewest, most
+    raise ValueError(f"must be N or MIN:MAX, with MIN <= MAX <= {_MOST_WORKERS}")
+
+
+def _check_workers(workers: str) -> str:
+    _parse_workers(workers)
+    return workers
+
+
+# `model` is a list for a front end and one name for a worker. The front end's wins.
+class ServeSettings(ApiSettings, WorkerSettings):  # type: ignore[misc]
+    redis_url: str = ""
+    """A redis://, rediss:// or unix:// URL. By default, a store of its own in --data-dir."""
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    """The first worker serves Prometheus metrics on this port, the next on the one above."""
+    workers: Annotated[str, AfterValidator(_check_workers)] = "1"
+    """Workers for each model: a number, or MIN:MAX to follow the backlog."""
+    idle_seconds: float = Field(300, ge=0)
+    """Drain a worker above the minimum once it has not been needed for this long."""
+
+    @property
+    def min_workers(self) -> int:
+        return _parse_workers(self.workers)[0]
+
+    @property
+    def max_workers(self) -> int:
+        return _parse_workers(self.workers)[1]
+
+    @property
+    def metrics_ports(self) -> list[int | None]:
+        """One for each worker that may run, model by model."""
+        first, count = self.metrics_port, len(self.model) * self.max_workers
+        return [first + index if first else first for index in range(count)]
+
+    @model_validator(mode="after")
+    def _check_metrics_ports(self) -> Self:
+        for port in filter(None, self.metrics_ports):
+            if port > 65535 or port == self.port:
+                raise ValueError(f"--metrics-port: a worker would get port {port}, and cannot")
+        return self
