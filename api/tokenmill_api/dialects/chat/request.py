@@ -1,0 +1,73 @@
+"""The body of a chat request."""
+
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from tokenmill.errors import RequestError
+from tokenmill_api.dialects.base import Length, Prepared
+from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
+from tokenmill_api.dialects.fields import RESPONSES_ONLY, Count, ResponseFormat
+from tokenmill_api.dialects.rendering import VIEW_VERSION, View
+from tokenmill_api.dialects.turns import VERBOSITY, Effort, TurnRequest
+from tokenmill_api.dialects.validation import Refusal
+from tokenmill_api.served import ServedModel
+
+
+class ChatRequest(TurnRequest):
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    max_tokens: Count | None = None
+    """The older name of `max_completion_tokens`, which wins."""
+    logprobs: bool = False
+    response_format: ResponseFormat | None = None
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: Effort | None = None
+    echo: bool = False
+    """Begins the reply with the last message, if that is the assistant's."""
+
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        **TurnRequest.refusals,
+        **RESPONSES_ONLY,
+        "audio": Refusal("only text is served"),
+        "modalities": Refusal("only text is served", (["text"], [])),
+        "functions": Refusal("use 'tools'", ([],)),
+        "function_call": Refusal("use 'tool_choice'", ("none", "auto")),
+        "web_search_options": Refusal("there are no hosted tools"),
+        "verbosity": VERBOSITY,
+    }
+
+    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
+        conversation = self.conversation(
+            model,
+            "messages",
+            [message.for_template() for message in self.messages],
+            tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
+            ("reasoning_effort", self.reasoning_effort),
+        )
+        output = self.response_format and self.response_format.as_output()
+        turn = self.plan(model, conversation, output)
+        last = self.messages[-1]
+        return self.convert(
+            model,
+            [turn.prompt],
+            param="messages",
+            length=self._length(model),
+            grammar=turn.grammar,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            view=View(
+                version=VIEW_VERSION,
+                syntax=turn.syntax,
+                include_reasoning=self.include_reasoning,
+                echo=[last.text()] if self.echo and last.role == "assistant" else [],
+            ),
+        )
+
+    def _length(self, model: ServedModel) -> Length:
+        if self.max_completion_tokens is None:
+            return self.reply_length(model, "max_tokens", self.max_tokens)
+        return self.reply_length(model, "max_completion_tokens", self.max_completion_tokens)

@@ -1,0 +1,68 @@
+"""The envelope that chat and completions share: chunks of choices, then usage, then [DONE]."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from tokenmill.events import Ended
+from tokenmill.jobs import Status
+from tokenmill_api.dialects.rendering import Renderer, encode, failure_message
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class ChunkRenderer(Renderer):
+    body_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def _start(self) -> None:
+        self._head = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
+        self._tail = b'],"usage":null}\n\n' if self._view.include_usage else b"]}\n\n"
+        self._is_text_enough = not (
+            self._job.params.logprobs is not None
+            or self._view.return_token_ids
+            or self._view.continuous_usage
+        )
+        """A token's chunk differs from the next only in its text."""
+
+    @abstractmethod
+    def _abandon(self) -> list[bytes]:
+        """Releases what unfinished choices hold back."""
+
+    def _ended(self, event: Ended) -> list[bytes]:
+        frames = self._abandon()
+        if not self._makes_frames:
+            return []
+        if event.status is not Status.COMPLETED:
+            error = {
+                "message": failure_message(event),
+                "type": "server_error",
+                "param": None,
+                "code": event.code or event.status.value,
+            }
+            frames.append(b"data: %b\n\n" % encode({"error": error}))
+        elif self._view.include_usage:
+            frames.append(b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage())))
+        return [*frames, _DONE]
+
+    def _chunk(self, choice: dict[str, Any], **fields: Any) -> list[bytes]:
+        if not self._makes_frames:
+            return []
+        if self._view.continuous_usage:
+            fields["usage"] = self._usage()
+        tail = b"],%b\n\n" % encode(fields)[1:] if fields else self._tail
+        return [self._head + encode(choice) + tail]
+
+    def _whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._envelope(self.body_object) | {"choices": choices, "usage": self._usage()}
+
+    def _envelope(self, kind: str) -> dict[str, Any]:
+        job = self._job
+        return {"id": self.id, "object": kind, "created": int(job.created_at), "model": job.model}
+
+    def _usage(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_output_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+        }

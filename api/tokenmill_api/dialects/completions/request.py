@@ -1,0 +1,77 @@
+"""The body of a completion request."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, cast
+
+from pydantic import Field
+
+from tokenmill.errors import RequestError
+from tokenmill_api.constraints import blaming
+from tokenmill_api.dialects.base import Length, Prepared, Request
+from tokenmill_api.dialects.fields import (
+    RESPONSES_ONLY,
+    Alternatives,
+    Count,
+    Items,
+    ResponseFormat,
+)
+from tokenmill_api.dialects.rendering import VIEW_VERSION, View
+from tokenmill_api.dialects.validation import Refusal
+from tokenmill_api.limits import MAX_PROMPTS
+from tokenmill_api.served import ServedModel
+
+_DEFAULT_MAX_TOKENS = 16
+_NO_MESSAGES = "it needs messages, so use /v1/chat/completions"
+
+
+class CompletionRequest(Request):
+    prompt: str | Items[int] | Annotated[Items[str | Items[int]], Field(max_length=MAX_PROMPTS)]
+    """Text or token ids, or a list of prompts."""
+    max_tokens: Count | None = None
+    """16 unless stated. 0 only scores the prompt."""
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    response_format: ResponseFormat | None = None
+    add_special_tokens: bool = True
+
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        **Request.refusals,
+        **RESPONSES_ONLY,
+        "suffix": Refusal("text is not inserted, only continued", ("",)),
+        "max_completion_tokens": Refusal("use 'max_tokens'"),
+        "top_logprobs": Refusal("'logprobs' is the number of alternatives here", (0,)),
+        "tools": Refusal(_NO_MESSAGES, ([],)),
+        "tool_choice": Refusal(_NO_MESSAGES, ("none", "auto")),
+        "chat_template_kwargs": Refusal(_NO_MESSAGES, ({},)),
+    }
+
+    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+        prompts = self._prompts()
+        output = self.output_format(self.response_format and self.response_format.as_output())
+        if output:
+            with blaming(output.param):
+                model.grammars.check(output.grammar)
+        return self.convert(
+            model,
+            prompts,
+            param="prompt",
+            length=Length("max_tokens", self.max_tokens, _DEFAULT_MAX_TOKENS),
+            grammar=output.grammar if output else None,
+            logprobs=self.logprobs,
+            echo_logprobs=self.logprobs if self.echo else None,
+            view=View(version=VIEW_VERSION, echo=self._echo(prompts)),
+        )
+
+    def _prompts(self) -> Sequence[str | list[int]]:
+        if not self.prompt and not isinstance(self.prompt, str):
+            raise RequestError("'prompt' is an empty list.", param="prompt")
+        if isinstance(self.prompt, str) or isinstance(self.prompt[0], int):
+            return [cast(str | list[int], self.prompt)]
+        return cast(list[str | list[int]], self.prompt)
+
+    def _echo(self, prompts: Sequence[str | list[int]]) -> list[str | None]:
+        """Text is echoed as it was sent, which decoding its tokens does not always give."""
+        if not self.echo:
+            return []
+        is_whole = self.truncate_prompt_tokens is None
+        return [prompt if is_whole and isinstance(prompt, str) else None for prompt in prompts]

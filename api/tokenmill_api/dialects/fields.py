@@ -1,0 +1,208 @@
+"""The parameters that all three endpoints share."""
+
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+
+from pydantic import Field
+
+from tokenmill import grammar
+from tokenmill.errors import RequestError
+from tokenmill_api import limits
+from tokenmill_api.constraints import OutputFormat, blaming, json_format
+from tokenmill_api.dialects.validation import Fields, Refusal
+
+_T = TypeVar("_T")
+
+Items: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
+"""Reporting every fault of a long list would take far longer than reading it."""
+Phrase: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
+Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
+Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
+Schema: TypeAlias = dict[str, Any]
+
+_BEAM_SEARCH = "there is no beam search"
+_FIXED_WHITESPACE = "whitespace in JSON is bounded, and cannot be configured"
+_NO_TAGS = "use 'tools', or a 'grammar'"
+_NOT_STORED = "use /v1/responses or /v1/jobs"
+
+RESPONSES_ONLY: Mapping[str, Refusal] = {
+    "background": Refusal(_NOT_STORED, (False,)),
+    "store": Refusal(_NOT_STORED, (False,)),
+    "previous_response_id": Refusal("use /v1/responses"),
+    "max_output_tokens": Refusal("use 'max_tokens'"),
+}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+    refusals = {"include_obfuscation": Refusal("events are never padded", (False,))}
+
+
+class JsonSchema(Fields):
+    name: str = "response"
+    description: str | None = None
+    json_schema: Schema | None = Field(None, alias="schema")
+    strict: bool | None = None
+    """A schema is always enforced."""
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def as_output(self) -> OutputFormat | None:
+        return standard_format("response_format", self.type, self.json_schema)
+
+
+class StructuredOutputs(Fields):
+    """Exactly one of these."""
+
+    json_schema: Schema | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+
+    refusals = {
+        "whitespace_pattern": Refusal(_FIXED_WHITESPACE),
+        "disable_any_whitespace": Refusal(_FIXED_WHITESPACE, (False,)),
+        "disable_additional_properties": Refusal("say so in the schema", (False,)),
+        "structural_tag": Refusal(_NO_TAGS),
+    }
+
+
+class SharedFields(Fields):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    """0 and -1 are off."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    best_of: int | None = None
+    """Only when equal to `n`."""
+
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: Annotated[
+        dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
+    ] = {}
+    allowed_token_ids: Annotated[Items[int], Field(min_length=1)] | None = None
+    bad_words: Items[Phrase] = Field([], max_length=limits.MAX_BAD_WORDS)
+    logits_processor_args: dict[str, dict[str, Any]] = {}
+    """The arguments for each installed logits processor to apply, by its name."""
+
+    min_tokens: Count = 0
+    stop: Annotated[Items[Phrase], Field(max_length=limits.MAX_STOP_STRINGS)] | Phrase = []
+    stop_token_ids: Items[int] = Field([], max_length=limits.MAX_STOP_TOKEN_IDS)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    prompt_logprobs: Alternatives | None = None
+    logprobs_mode: Literal["raw", "processed", "raw_logprobs", "processed_logprobs"] = "raw"
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    add_special_tokens: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keeps this many of the prompt's last tokens. -1 keeps as many as fit."""
+    cache_salt: str = Field("", max_length=limits.MAX_PHRASE_LENGTH)
+
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+
+    user: str | None = None
+    """A hint, with no effect."""
+
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        "logits_processors": Refusal(
+            "a request cannot name code. The operator installs a plugin, and a request passes its "
+            "arguments in 'logits_processor_args': see docs/plugins.md"
+        ),
+        "vllm_xargs": Refusal("use 'logits_processor_args'", ({},)),
+        "chat_template": Refusal("a request cannot carry code, and a template is code"),
+        "use_beam_search": Refusal(_BEAM_SEARCH, (False,)),
+        "length_penalty": Refusal(_BEAM_SEARCH, (1,)),
+        "early_stopping": Refusal(_BEAM_SEARCH, (False,)),
+        "logprob_token_ids": Refusal("only the most likely alternatives are reported", ([],)),
+        "repetition_detection": Refusal("use the penalties, or a logits processor"),
+        "thinking_token_budget": Refusal("a thought is limited only by the reply's length"),
+        "truncation_side": Refusal("a prompt is cut at its start", ("left",)),
+        "guided_whitespace_pattern": Refusal(_FIXED_WHITESPACE),
+        "guided_decoding_backend": Refusal("grammars run on llguidance", ("auto", "guidance")),
+        "structural_tag": Refusal(_NO_TAGS),
+        "priority": Refusal("the way a request is submitted sets its lane", (0,)),
+        "prompt_embeds": Refusal("a prompt is text or token ids"),
+        "mm_processor_kwargs": Refusal("only text is served", ({},)),
+        "kv_transfer_params": Refusal("one worker both reads the prompt and generates", ({},)),
+    }
+
+    def output_format(self, standard: OutputFormat | None) -> OutputFormat | None:
+        """`standard` is what the endpoint's own parameter asks for."""
+        formats = [standard] if standard else []
+        if wanted := self.structured_outputs:
+            param = "structured_outputs"
+            stated = _formats(
+                [param] * 4, wanted.json_schema, wanted.regex, wanted.choice, wanted.grammar
+            )
+            formats += stated + [json_format(param, None)] * wanted.json_object
+        formats += _formats(
+            ["guided_json", "guided_regex", "guided_choice", "guided_grammar"],
+            self.guided_json,
+            self.guided_regex,
+            self.guided_choice,
+            self.guided_grammar,
+        )
+        if len(formats) > 1:
+            first, second = formats[0].param, formats[1].param
+            rival = "" if first == second else f", and '{first}' gives one"
+            raise RequestError(f"'{second}' is one output format too many{rival}.", param=second)
+        return formats[0] if formats else None
+
+
+def standard_format(param: str, kind: str, schema: JsonSchema | None) -> OutputFormat | None:
+    """For OpenAI's three types of format."""
+    if kind != "json_schema":
+        return json_format(param, None) if kind == "json_object" else None
+    if schema is None or schema.json_schema is None:
+        raise RequestError(f"'{param}' asks for a JSON schema, but has no 'schema'.", param=param)
+    return json_format(param, schema.json_schema)
+
+
+def _formats(
+    params: list[str],
+    schema: Schema | str | None,
+    regex: str | None,
+    choice: list[str] | None,
+    lark: str | None,
+) -> list[OutputFormat]:
+    formats = [] if schema is None else [json_format(params[0], _read_schema(schema, params[0]))]
+    builders: list[Any] = [grammar.regex_grammar, grammar.choice_grammar, grammar.lark_grammar]
+    for param, value, build in zip(params[1:], (regex, choice, lark), builders, strict=True):
+        if value is not None:
+            with blaming(param):
+                formats.append(OutputFormat(param, build(value)))
+    return formats
+
+
+def _read_schema(schema: Schema | str, param: str) -> Schema:
+    if isinstance(schema, dict):
+        return schema
+    try:
+        return limits.decode_json(schema.encode())
+    except RequestError as error:
+        message = f"'{param}' is a string that holds no JSON schema. {error.message}"
+        raise RequestError(message, param=param) from None

@@ -1,0 +1,10 @@
+"""/v1/responses"""
+
+from tokenmill_api.dialects.base import Dialect
+from tokenmill_api.dialects.responses.items import input_items
+from tokenmill_api.dialects.responses.renderer import ResponseRenderer
+from tokenmill_api.dialects.responses.request import ResponseRequest
+
+__all__ = ["DIALECT", "input_items"]
+
+DIALECT = Dialect("/v1/responses", ResponseRequest, ResponseRenderer)

@@ -1,0 +1,122 @@
+"""The parameters that chat and Responses share, and their way from messages to a job."""
+
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import Field
+
+from tokenmill.errors import RequestError
+from tokenmill_api.constraints import OutputFormat
+from tokenmill_api.conversation import Conversation, Turn, plan_turn
+from tokenmill_api.dialects.base import Length, Request
+from tokenmill_api.dialects.fields import Alternatives, Items, Schema
+from tokenmill_api.dialects.validation import Fields, Refusal
+from tokenmill_api.served import ServedModel
+from tokenmill_api.templates import Message
+from tokenmill_api.tools import Tool, ToolUse
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+VERBOSITY = Refusal("say in the prompt how long the reply should be", ("medium",))
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "continue_final_message"})
+
+
+class Function(Fields):
+    name: Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, bool(self.strict))
+
+
+class TemplateFields(Fields):
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: Items[dict[str, Any]] = []
+    add_generation_prompt: bool | None = None
+    """On, unless `continue_final_message` is."""
+    continue_final_message: bool = False
+
+    def conversation(
+        self,
+        model: ServedModel,
+        param: str,
+        messages: Sequence[Message],
+        tool_use: ToolUse | None,
+        effort: tuple[str, Effort | None] = ("", None),
+    ) -> Conversation:
+        """`effort` is the parameter that states the reasoning effort, and its value."""
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError(
+                "'continue_final_message' and 'add_generation_prompt' cannot both be true.",
+                param="continue_final_message",
+            )
+        known = model.template(with_tools=tool_use is not None).variables
+        return Conversation(
+            param=param,
+            messages=messages,
+            tool_use=tool_use,
+            variables=_effort_variables(*effort, known) | self._variables(known),
+            add_generation_prompt=not self.continue_final_message
+            and self.add_generation_prompt is not False,
+            continue_final_message=self.continue_final_message,
+        )
+
+    def _variables(self, known: frozenset[str]) -> dict[str, Any]:
+        if reserved := sorted(_RESERVED & self.chat_template_kwargs.keys()):
+            message = f"'chat_template_kwargs' cannot set {reserved[0]!r}, which is a parameter."
+            raise RequestError(message, param="chat_template_kwargs")
+        if not self.documents:
+            return self.chat_template_kwargs
+        if "documents" not in known:
+            message = "This model's chat template has no place for 'documents'."
+            raise RequestError(message, param="documents")
+        return self.chat_template_kwargs | {"documents": self.documents}
+
+
+class TurnRequest(Request, TemplateFields):
+    top_logprobs: Alternatives | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    metadata: dict[str, Any] = {}
+    prompt_cache_key: str | None = None
+    """A hint, with no effect: a shared prefix is found without it."""
+    safety_identifier: str | None = None
+    """A hint, with no effect."""
+
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        **Request.refusals,
+        "moderation": Refusal("no moderation model is served"),
+        "service_tier": Refusal("there is one tier", ("auto", "default")),
+        "suffix": Refusal("text is not inserted, only continued", ("",)),
+    }
+
+    def plan(self, model: ServedModel, talk: Conversation, standard: OutputFormat | None) -> Turn:
+        output = self.output_format(standard)
+        return plan_turn(talk, output, model, skip_special_tokens=self.skip_special_tokens)
+
+    def reply_length(self, model: ServedModel, param: str, stated: int | None) -> Length:
+        if stated == 0 and self.prompt_logprobs is None:
+            message = f"'{param}' must be at least 1, unless 'prompt_logprobs' is set."
+            raise RequestError(message, param=param)
+        return Length(param, stated, model.default_max_tokens)
+
+
+def with_reasoning(message: Message, reasoning: str | None) -> Message:
+    """Templates know an earlier thought by either name."""
+    return (
+        message | {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else message
+    )
+
+
+def _effort_variables(param: str, effort: Effort | None, known: frozenset[str]) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    if effort != "none" and known.isdisjoint(variables):
+        message = f"'{param}' sets an effort, but this model's chat template has no such setting."
+        raise RequestError(message, param=param)
+    return variables

@@ -1,0 +1,96 @@
+"""The stated limits of a request, and a JSON decoder that holds a body to them."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from tokenmill.errors import RequestError
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 128
+MAX_N = 128
+MAX_PROMPTS = 2048
+MAX_CHOICES = 4096
+"""Prompts times `n`."""
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_PHRASE_LENGTH = 1024
+"""Characters in a stop string, a bad word or a cache salt."""
+MAX_HELD_CALLS = 32
+"""Calls in one reply, when a grammar holds them."""
+
+Path = Iterable[str | int]
+
+
+def decode_json(raw: bytes) -> dict[str, Any]:
+    """A request's body, in which every number is finite and every string is valid Unicode."""
+    try:
+        body = msgspec.json.decode(raw)
+    except RecursionError:
+        raise _too_deep() from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise _explain(raw) or RequestError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.")
+    if raw.count(b"[") + raw.count(b"{") > MAX_JSON_DEPTH:
+        _check_depth(body)
+    return body
+
+
+def spell_path(path: Path) -> str:
+    """A place in a body, as in `messages[0].content`."""
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
+    return "".join(steps).removeprefix(".").encode(errors="backslashreplace").decode()
+
+
+def _too_deep() -> RequestError:
+    return RequestError(f"The body is nested more than {MAX_JSON_DEPTH} levels deep.")
+
+
+def _check_depth(body: dict[str, Any]) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _explain(raw: bytes) -> RequestError | None:
+    """The standard library's parser accepts more, and so can show where the fault lies."""
+    try:
+        body = json.loads(raw)
+        fault = _find_fault(body) if isinstance(body, dict) else None
+    except (ValueError, RecursionError):
+        return None
+    if fault is None:
+        return None
+    path, cause = fault
+    return RequestError(f"'{spell_path(path)}' {cause}.", param=spell_path(path[:1]))
+
+
+def _find_fault(value: Any) -> tuple[list[str | int], str] | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return [], "is not a finite number"
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            return [], "holds a lone surrogate, which is not valid Unicode"
+    elif isinstance(value, dict | list):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if fault := _find_fault(key) or _find_fault(child):
+                return [key, *fault[0]], fault[1]
+    return None

@@ -1,0 +1,1 @@
+"""Splits a reply into reasoning, text and tool calls, as its tokens arrive."""

@@ -1,0 +1,74 @@
+"""Takes the thought off the front of a reply."""
+
+from enum import Enum, auto
+
+from tokenmill_api.parsing.syntax import THINK_CLOSER, THINK_OPENER, Kind, Piece, split_at_marker
+
+_MAX_LEADING_WHITESPACE = 2
+"""Waiting for an opener behind more would hold back a reply that has none."""
+
+
+class _State(Enum):
+    UNDECIDED = auto()
+    THINKING = auto()
+    CLOSED = auto()
+    ANSWERING = auto()
+
+
+class ReasoningReader:
+    """Drops the tags and the whitespace next to them, and nothing else."""
+
+    def __init__(self, *, is_open: bool) -> None:
+        self._state = _State.THINKING if is_open else _State.UNDECIDED
+        self._held = ""
+        self._has_begun = False
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._state is _State.THINKING
+
+    @property
+    def is_done(self) -> bool:
+        """From here on, `feed` returns its text as it is."""
+        return self._state is _State.ANSWERING
+
+    def feed(self, text: str) -> tuple[list[Piece], str]:
+        """The reasoning that this text releases, and the part that belongs to the answer."""
+        text, self._held = self._held + text, ""
+        pieces: list[Piece] = []
+        if self._state is _State.UNDECIDED:
+            text = self._read_opener(text)
+        if self._state is _State.THINKING:
+            text = self._read_thought(text, pieces)
+        if self._state is _State.CLOSED and (text := text.lstrip()):
+            self._state = _State.ANSWERING
+        return pieces, text
+
+    def finish(self) -> tuple[list[Piece], str]:
+        held, self._held = self._held, ""
+        return ([Piece(Kind.REASONING, held)], "") if self.is_thinking and held else ([], held)
+
+    def _read_opener(self, text: str) -> str:
+        stripped = text.lstrip()
+        if len(text) - len(stripped) <= _MAX_LEADING_WHITESPACE:
+            if stripped.startswith(THINK_OPENER):
+                self._state = _State.THINKING
+                return stripped.removeprefix(THINK_OPENER)
+            if THINK_OPENER.startswith(stripped):
+                self._held = text
+                return ""
+        self._state = _State.ANSWERING
+        return text
+
+    def _read_thought(self, text: str, pieces: list[Piece]) -> str:
+        text = text if self._has_begun else text.lstrip()
+        shown, markup, after = split_at_marker(text, THINK_CLOSER)
+        if shown:
+            self._has_begun = True
+            pieces.append(Piece(Kind.REASONING, shown))
+        if after is None:
+            self._held = markup
+            return ""
+        self._state = _State.CLOSED
+        pieces.append(Piece(Kind.REASONING, ""))
+        return after

@@ -1,0 +1,49 @@
+"""What the front end keeps ready for each model that it serves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenmill.catalog import ModelCard
+from tokenmill.errors import RequestError
+from tokenmill.grammar import GrammarChecker
+from tokenmill.plugins import Plugin
+from tokenmill_api.prompts import PromptEncoder
+from tokenmill_api.templates import ChatTemplate, TemplateError, load_templates
+
+_DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class ServedModel:
+    """Safe to share between threads."""
+
+    def __init__(self, card: ModelCard, plugins: Mapping[str, Plugin]) -> None:
+        self.card = card
+        self.plugins = plugins
+        self.grammars = GrammarChecker(card)
+        self.prompts = PromptEncoder(
+            card.tokenizer, vocab_size=card.vocab_size, context_length=card.context_length
+        )
+        self.sampling_defaults = _sampling_defaults(card.generation_config)
+        self.default_max_tokens: int | None = card.generation_config.get("max_new_tokens")
+        try:
+            self._templates = load_templates(card.tokenizer_config)
+            self._lack = "has no chat template"
+        except TemplateError as error:
+            self._templates = {}
+            self._lack = f"has a chat template that does not compile ({error})"
+
+    def template(self, *, with_tools: bool) -> ChatTemplate:
+        for_tools = self._templates.get("tool_use") if with_tools else None
+        template = for_tools or self._templates.get("default")
+        if template is None:
+            raise RequestError(
+                f"The model {self.card.name!r} {self._lack}, so it cannot take messages. "
+                "Use /v1/completions.",
+                param="model",
+            )
+        return template
+
+
+def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {name: config[name] for name in _DEFAULTED if config.get(name) is not None}
+    return defaults | {"temperature": 0.0} if config.get("do_sample") is False else defaults
