@@ -1,0 +1,50 @@
+# Every target that needs the virtual environment creates it first. ARGS goes to the program:
+#
+#   make serve ARGS="--workers 0:2"
+#   make test ARGS="tests/ops -x"
+
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: install serve test lint format docs pins
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+	exec $(BIN)/tokenmill serve $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# Rewrites the tables of docs/configuration.md from the settings classes.
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.ops.flag_tables
+
+# Records the installed versions. A local suffix such as +cpu names a build that few indexes have.
+pins:
+	$(BIN)/pip freeze --exclude-editable > $(VENV)/frozen.txt
+	{ echo '# The versions that the tests pass with. Written by `make pins`.'; \
+	  sed -e 's/+.*//' -e '/^triton==/s/$$/; sys_platform == "linux"/' $(VENV)/frozen.txt; \
+	} > constraints.txt
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error Python 3.11 or later is needed; name one with PYTHON=)) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --editable ".[dev]" --constraint constraints.txt
+	touch $@
