@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
-from redis.exceptions import RedisError
 
 from tokenmill.broker.fleet import read_pool
-from tokenmill.broker.store import Store
+from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill_ops.store import EmbeddedStore
 from tokenmill_ops.supervisor.child import Child, Service, stop_together
 from tokenmill_ops.supervisor.placement import move_to_cores, share_cores
@@ -124,11 +123,9 @@ class _Fleet:
     async def _keep_observing(self) -> None:
         async with Store(self._plan.redis_url) as store:
             while True:
-                for pool in self._plan.pools:
-                    try:
+                with suppress(StoreUnavailable):  # the pools keep their sizes until it is back
+                    for pool in self._plan.pools:
                         pool.observe(await read_pool(store, pool.pool))
-                    except (RedisError, OSError) as error:
-                        logger.debug("the store does not answer, so nothing is scaled: %s", error)
                 await asyncio.sleep(_OBSERVE_SECONDS)
 
     async def _announce(self, on_ready: Callable[[], None]) -> None:

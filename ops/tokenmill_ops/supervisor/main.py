@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
     """Blocks until a signal. Raises StartupError if any part of the fleet cannot start."""
-    configure_logging(settings.log_level, settings.log_format)
+    configure_logging(settings.log_level)
     # There is no child yet, and KeyboardInterrupt would wait for the downloads under way.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     port = preflight.check_port(settings.host, settings.port)

@@ -1,5 +1,7 @@
 """Turns the settings of `tokenmill serve` into the processes to run."""
 
+import math
+import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -38,7 +40,8 @@ def make_plan(
     ]
     gpus = [] if settings.device == "cpu" else find_gpus()
     cores = [] if gpus or settings.threads else find_cores()
-    pools = _pools(settings, variables, _placements(settings, gpus, len(cores)), bool(gpus))
+    placements = _gpu_placements(settings, gpus) if gpus else _cpu_placements(settings, len(cores))
+    pools = _pools(settings, variables, placements, bool(gpus))
     return Plan(redis_url, embedded_store, services, _url(settings.host, port), pools, cores)
 
 
@@ -66,22 +69,36 @@ def _pools(
     return pools
 
 
-def _placements(settings: ServeSettings, gpus: list[str], num_cores: int) -> list[dict[str, str]]:
+def _gpu_placements(settings: ServeSettings, gpus: list[str]) -> list[dict[str, str]]:
     """Variables for each worker that may run, model by model."""
-    num_models, max_workers = len(settings.model), settings.max_workers
-    if gpus:
-        assigned = [gpu for row in assign_gpus(gpus, num_models, max_workers) for gpu in row]
-        sharers = Counter(assigned)
-        return [
-            as_variables({"gpu_memory_utilization": settings.gpu_memory_utilization / sharers[gpu]})
-            | {"CUDA_VISIBLE_DEVICES": gpu}
-            for gpu in assigned
-        ]
-    num_workers = num_models * max_workers
-    if sys.platform != "linux" and num_cores:  # no pinning there, so the share is a thread count
-        threads = max(1, num_cores // max(1, num_workers))
-        return [as_variables({"threads": threads})] * num_workers
-    return [{}] * num_workers
+    rows = assign_gpus(gpus, len(settings.model), settings.max_workers)
+    assigned = [gpu for row in rows for gpu in row]
+    sharers = Counter(assigned)
+    return [
+        as_variables({"gpu_memory_utilization": settings.gpu_memory_utilization / sharers[gpu]})
+        | {"CUDA_VISIBLE_DEVICES": gpu}
+        for gpu in assigned
+    ]
+
+
+def _cpu_placements(settings: ServeSettings, num_cores: int) -> list[dict[str, str]]:
+    """Variables for each worker that may run, model by model."""
+    num_models, fewest, most = len(settings.model), settings.min_workers, settings.max_workers
+
+    def placement(index: int) -> dict[str, str]:
+        if settings.threads:
+            return {}
+        if sys.platform != "linux":  # nothing is pinned there, so the share is a thread count
+            return as_variables({"threads": max(1, num_cores // (num_models * most))})
+        if fewest == most:
+            return {}  # a thread for each core that it is pinned to
+        # A worker's threads are fixed but its cores are not, so it gets enough for its largest
+        # share. In a smaller one, torch's threads would spin for milliseconds on each other's core.
+        smallest_fleet = max(index + 1, fewest) + (num_models - 1) * fewest
+        threads = as_variables({"threads": math.ceil(num_cores / smallest_fleet)})
+        return threads | {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
+
+    return [placement(index) for index in range(most)] * num_models
 
 
 def _url(host: str, port: int) -> str:

@@ -24,7 +24,7 @@ class WorkerPool:
         self.policy = policy
         self.children: list[Child] = []
         """With those that are still draining."""
-        self._services = services
+        self.services = services
         self._max_batch = max_batch
         self._scale = Scale((time.monotonic(),) * policy.min_workers)
         self._serving_pids: set[int] = set()
@@ -59,7 +59,7 @@ class WorkerPool:
     def resize(self) -> None:
         """Adds workers, to start when they are next tended, or drains the newest."""
         self.children = [child for child in self.children if not child.has_stopped]
-        for index, service in enumerate(self._services):
+        for index, service in enumerate(self.services):
             child = next((each for each in self.children if each.service is service), None)
             if child is None and index < self._scale.workers:
                 self.children.append(Child(service, is_proven=self._has_served))
@@ -72,7 +72,7 @@ class WorkerPool:
         return Demand(
             unfinished_jobs=max(waiting, unfinished - jobs_elsewhere),
             waiting_jobs=waiting,
-            oldest_waiting_seconds=max(lane.oldest_waiting_seconds or 0.0 for lane in state.lanes),
+            oldest_waiting_seconds=max(lane.oldest_waiting_seconds for lane in state.lanes),
             serving_workers=self.num_serving,
             loading_workers=sum(child.pid is not None for child in self.active) - self.num_serving,
             max_batch=self._max_batch,
