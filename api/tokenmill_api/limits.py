@@ -23,6 +23,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 1024
 MAX_PHRASE_LENGTH = 1024
 """Characters in a stop string, a bad word or a cache salt."""
+MAX_TOKENIZE_LENGTH = 2**21
+"""Characters for /tokenize, and tokens for /detokenize. Neither is bound by a context."""
 MAX_HELD_CALLS = 32
 """Calls in one reply, when a grammar holds them."""
 

@@ -126,6 +126,10 @@ class SharedFields(Fields):
 
     user: str | None = None
     """A hint, with no effect."""
+    request_id: str | None = None
+    """A hint, with no effect: a reply's id is its job's."""
+    spaces_between_special_tokens: bool | None = None
+    """A hint, with no effect: no space is ever added."""
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
         "logits_processors": Refusal(

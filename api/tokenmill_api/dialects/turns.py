@@ -33,6 +33,12 @@ class Function(Fields):
         return Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
+class CacheOptions(Fields):
+    """Hints, with no effect."""
+
+    refusals = {"prewarm": Refusal("any request fills the prefix cache", (False,))}
+
+
 class TemplateFields(Fields):
     chat_template_kwargs: dict[str, Any] = {}
     documents: Items[dict[str, Any]] = []
@@ -84,6 +90,9 @@ class TurnRequest(Request, TemplateFields):
     metadata: dict[str, Any] = {}
     prompt_cache_key: str | None = None
     """A hint, with no effect: a shared prefix is found without it."""
+    prompt_cache_retention: str | None = None
+    """A hint, with no effect."""
+    prompt_cache_options: CacheOptions | None = None
     safety_identifier: str | None = None
     """A hint, with no effect."""
 

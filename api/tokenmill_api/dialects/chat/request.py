@@ -21,12 +21,14 @@ class ChatRequest(TurnRequest):
     max_tokens: Count | None = None
     """The older name of `max_completion_tokens`, which wins."""
     logprobs: bool = False
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     reasoning_effort: Effort | None = None
     echo: bool = False
     """Begins the reply with the last message, if that is the assistant's."""
+    prediction: dict[str, Any] | None = None
+    """A hint, with no effect."""
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
         **TurnRequest.refusals,
@@ -49,8 +51,7 @@ class ChatRequest(TurnRequest):
             tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
             ("reasoning_effort", self.reasoning_effort),
         )
-        output = self.response_format and self.response_format.as_output()
-        turn = self.plan(model, conversation, output)
+        turn = self.plan(model, conversation, self.response_format.as_output())
         last = self.messages[-1]
         return self.convert(
             model,

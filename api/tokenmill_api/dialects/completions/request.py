@@ -1,7 +1,7 @@
 """The body of a completion request."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -31,7 +31,7 @@ class CompletionRequest(Request):
     """16 unless stated. 0 only scores the prompt."""
     logprobs: Alternatives | None = None
     echo: bool = False
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
     add_special_tokens: bool = True
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
@@ -47,7 +47,7 @@ class CompletionRequest(Request):
 
     def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
         prompts = self._prompts()
-        output = self.output_format(self.response_format and self.response_format.as_output())
+        output = self.output_format(self.response_format.as_output())
         if output:
             with blaming(output.param):
                 model.grammars.check(output.grammar)
@@ -66,8 +66,8 @@ class CompletionRequest(Request):
         if not self.prompt and not isinstance(self.prompt, str):
             raise RequestError("'prompt' is an empty list.", param="prompt")
         if isinstance(self.prompt, str) or isinstance(self.prompt[0], int):
-            return [cast(str | list[int], self.prompt)]
-        return cast(list[str | list[int]], self.prompt)
+            return [self.prompt]
+        return self.prompt
 
     def _echo(self, prompts: Sequence[str | list[int]]) -> list[str | None]:
         """Text is echoed as it was sent, which decoding its tokens does not always give."""

@@ -1,0 +1,97 @@
+"""vLLM's tokenizer routes, which let a client count and score without the model's files."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from tokenmill.errors import RequestError
+from tokenmill_api.context import front_end, read_json
+from tokenmill_api.conversation import write_prompt
+from tokenmill_api.dialects.chat.messages import Messages, Tools, tool_use
+from tokenmill_api.dialects.fields import Items, SharedFields
+from tokenmill_api.dialects.logprobs import LogprobWriter
+from tokenmill_api.dialects.turns import TemplateFields
+from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.limits import MAX_TOKENIZE_LENGTH
+from tokenmill_api.openapi import json_body
+from tokenmill_api.served import ServedModel
+from tokenmill_api.wire import json_response
+
+router = APIRouter(tags=["tokenize"])
+
+
+class TokenizeRequest(TemplateFields):
+    """Has either `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = Field(default_factory=list)
+    add_special_tokens: bool | None = None
+    """On for a prompt and off for messages, as when generating."""
+    return_token_strs: bool = False
+
+    refusals = {"chat_template": SharedFields.refusals["chat_template"]}  # noqa: RUF012
+
+    def answer(self, model: ServedModel) -> dict[str, Any]:
+        param = "prompt" if self.messages is None else "messages"
+        text = self._text(model)
+        if len(text) > MAX_TOKENIZE_LENGTH:
+            message = f"'{param}' is longer than {MAX_TOKENIZE_LENGTH} characters."
+            raise RequestError(message, param=param)
+        special = param == "prompt" if self.add_special_tokens is None else self.add_special_tokens
+        tokens = model.prompts.tokenize(text, add_special_tokens=special)
+        name = LogprobWriter(model.card.tokenizer, tokens_as_ids=False).name
+        return {
+            "count": len(tokens),
+            "max_model_len": model.card.context_length,
+            "tokens": tokens,
+            "token_strs": [*map(name, tokens)] if self.return_token_strs else None,
+        }
+
+    def _text(self, model: ServedModel) -> str:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("Give either 'prompt' or 'messages'.", param="prompt")
+        if self.messages is None:
+            return self.prompt or ""
+        messages = [message.for_template() for message in self.messages]
+        use = tool_use(self.tools, "auto", is_parallel=True)
+        conversation = self.conversation(model, "messages", messages, use)
+        return write_prompt(conversation, conversation.template(model))
+
+
+class DetokenizeRequest(Fields):
+    model: str | None = None
+    tokens: Items[int] = Field(max_length=MAX_TOKENIZE_LENGTH)
+
+    def answer(self, model: ServedModel) -> dict[str, Any]:
+        model.prompts.check_ids(self.tokens, "tokens")
+        return {"prompt": model.card.tokenizer.decode(self.tokens)}
+
+
+@router.post("/tokenize", openapi_extra=json_body(TokenizeRequest))
+async def tokenize(request: Request) -> Response:
+    """The token ids that a prompt, or a conversation, has when it is sent for generation."""
+    return await _answer(TokenizeRequest.parse(await read_json(request)), request)
+
+
+@router.post("/detokenize", openapi_extra=json_body(DetokenizeRequest))
+async def detokenize(request: Request) -> Response:
+    """The text of token ids, with their special tokens."""
+    return await _answer(DetokenizeRequest.parse(await read_json(request)), request)
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+    """The tokenizer's configuration, with its special tokens and its chat template."""
+    config = front_end(request).pools.named(model).model.card.tokenizer_config
+    # The files and paths are those of whoever saved the tokenizer.
+    shown = {key: config[key] for key in config if not key.endswith(("_file", "_path"))}
+    return json_response({"tokenizer_class": "PreTrainedTokenizerFast", **shown})
+
+
+async def _answer(body: TokenizeRequest | DetokenizeRequest, request: Request) -> Response:
+    model = front_end(request).pools.named(body.model).model
+    return json_response(await asyncio.to_thread(body.answer, model))
