@@ -48,6 +48,7 @@ class Forward:
 
         Each result's logits hold until the next result is asked for.
         """
+        results: Results | None
         try:
             results = self._attempt(work)
         except Exception as error:
