@@ -44,7 +44,11 @@ class Projection:
 
 
 class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
-    """The kernels, bound to one batch. A kernel may overwrite the `Rows` that it is given."""
+    """The kernels, bound to one batch.
+
+    A kernel may overwrite the `Rows` that it is given. What it returns holds until it is called
+    again, except that the results of `select` hold for the whole step.
+    """
 
     def embed(self, table: Matrix_contra) -> Rows:
         """The table's row for each of the batch's tokens."""
@@ -53,7 +57,7 @@ class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
     def add_norm(
         self, update: Rows, residual: Rows | None, weight: Vector_contra
     ) -> tuple[Rows, Rows]:
-        """The RMS norm of `update + residual`, which only a matrix may read, and that sum."""
+        """The RMS norm of `update + residual`, which only the next matrix may read, and that sum."""
         ...
 
     def linear(self, rows: Rows, matrix: Matrix_contra) -> Rows: ...

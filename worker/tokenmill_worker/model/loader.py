@@ -59,7 +59,9 @@ def load_model(
 
     architecture = read_architecture(card.config)
     checkpoint = Checkpoint(card.folder)
-    chosen = _choose_kernels(architecture.geometry, device, kernels, threads, quantize == "int8")
+    chosen = _choose_kernels(
+        architecture.geometry, device, kernels, threads, quantize == "int8", max_step_tokens
+    )
     try:
         decoder = WeightReader(checkpoint, architecture, chosen).read_decoder()
         token_bytes = chosen.cache_bytes_per_token * len(decoder.layers)
@@ -93,8 +95,12 @@ def _check_request(card: ModelCard, device: str, quantize: str | None, reason: s
 
 
 def _choose_kernels(
-    geometry: Geometry, device: str, kernels: str, threads: int | None, int8: bool
+    geometry: Geometry, device: str, kernels: str, threads: int | None, int8: bool, step_tokens: int
 ) -> Kernels[Any, Any, Any, Any]:
     if device == "cuda":
         return TorchKernels(geometry, torch.device(device), torch.bfloat16)
-    return TorchKernels(geometry, torch.device(device), torch.float32, int8=int8)
+    if kernels == "torch":
+        return TorchKernels(geometry, torch.device(device), torch.float32, int8=int8)
+    from tokenmill_worker.kernels.cpu.forward import CpuKernels  # imports Numba
+
+    return CpuKernels(geometry, threads=threads, int8=int8, max_step_tokens=step_tokens)

@@ -1,0 +1,108 @@
+"""Stages that read packed weights: the linear layers and the embedding."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+from tokenmill_worker.kernels.cpu.jit import inline
+from tokenmill_worker.kernels.cpu.layout import BAND_ROWS
+from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, advance
+from tokenmill_worker.kernels.cpu.tiles import (
+    PANEL,
+    SPAN,
+    TILE_ROWS,
+    Storage,
+    multiply,
+    panel_weight,
+    whole_spans,
+)
+from tokenmill_worker.kernels.cpu.vectors import LANES, exp, fma, load, splat, store_some
+
+# About what one core reads while a request to main memory is on its way.
+_PREFETCH_BYTES = 4096
+
+
+class LinearArguments(NamedTuple):
+    tiles: Floats
+    scales: Floats  # [rows]
+    selected: bool  # whether the rows are the logit rows, or all tokens
+    panels: Bytes
+    num_panels: int
+    panel_bytes: int
+    bias: Floats  # [num_panels * PANEL]
+    gated: bool
+    inputs: int
+    outputs: int
+    target: Floats  # [rows, outputs]
+
+
+class EmbedArguments(NamedTuple):
+    panels: Bytes
+    panel_bytes: int
+    width: int
+    target: Floats  # [tokens, width]
+
+
+class SelectArguments(NamedTuple):
+    source: Floats  # [tokens, width]
+    width: int
+    target: Floats  # [logit rows, width]
+
+
+@cache
+def linear_stage(storage: Storage) -> Callable[..., None]:
+    def linear(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
+        """An item is one panel times one band of rows."""
+        given = arguments[0]
+        rows = layout[0].num_logit_rows if given.selected else layout[0].num_tokens
+        tiles, bands = (rows + TILE_ROWS - 1) // TILE_ROWS, (rows + BAND_ROWS - 1) // BAND_ROWS
+        for item in range(first, last):
+            band, index = divmod(item, given.num_panels)
+            panel = advance(given.panels, index * given.panel_bytes)
+            ahead = advance(panel, _PREFETCH_BYTES)
+            for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
+                row = tile * TILE_ROWS
+                count = min(rows - row, TILE_ROWS)
+                left = advance(given.tiles, row * whole_spans(given.inputs))
+                multiply(storage, scratch, left, panel, ahead, count, given.inputs, False)
+                for within in range(count):
+                    _write_outputs(given, row + within, index, advance(scratch, within * SPAN))
+
+    return linear
+
+
+@inline
+def _write_outputs(given: Any, row: int, panel: int, sums: Any) -> None:
+    scale, outputs = splat(given.scales[row]), given.outputs
+    low = fma(load(sums, 0), scale, load(given.bias, panel * PANEL))
+    high = fma(load(sums, LANES), scale, load(given.bias, panel * PANEL + LANES))
+    target = advance(given.target, row * outputs)
+    if given.gated:
+        silu = low / (splat(1.0) + exp(splat(0.0) - low))
+        store_some(target, panel * LANES, outputs - panel * LANES, silu * high)
+    else:
+        store_some(target, panel * PANEL, outputs - panel * PANEL, low)
+        store_some(target, panel * PANEL + LANES, outputs - panel * PANEL - LANES, high)
+
+
+@cache
+def embed_stage(storage: Storage) -> Callable[..., None]:
+    def embed(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
+        """An item is a token. Reading panels lets a tied output layer share the one copy."""
+        given = arguments[0]
+        for token in range(first, last):
+            index, column = divmod(layout[0].token_ids[token], PANEL)
+            panel = advance(given.panels, index * given.panel_bytes)
+            for at in range(given.width):
+                given.target[token * given.width + at] = panel_weight(storage, panel, at, column)
+
+    return embed
+
+
+def select(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
+    """An item is a logit row."""
+    given = arguments[0]
+    for row in range(first, last):
+        source = advance(given.source, layout[0].logit_rows[row] * given.width)
+        for at in range(given.width):
+            given.target[row * given.width + at] = source[at]
