@@ -4,7 +4,8 @@ import sys
 import psutil
 import pytest
 
-from tests.ops.waiting import eventually, is_gone
+from tests.ops.serving import is_gone
+from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_ops.supervisor.child import Child, Service, backoff_seconds, tokenmill_command
 
@@ -28,7 +29,7 @@ def shell(script):
 
 
 def tend_until(child, condition):
-    return eventually(lambda: child.tend() or condition())
+    return wait_for(lambda: child.tend() or condition())
 
 
 def test_backoff_doubles_up_to_a_limit():
@@ -64,12 +65,12 @@ def test_a_child_that_is_killed_while_starting_gets_three_tries(supervise, tmp_p
 
 
 def test_a_child_that_ignores_sigterm_is_killed_with_its_own_children(supervise):
-    child = supervise(shell("trap '' TERM; sleep 600 & wait"))
+    child = supervise(shell("trap '' TERM; sleep 600 & wait"), grace_seconds=0.1)
     process = psutil.Process(tend_until(child, lambda: child.pid))
-    (grandchild,) = eventually(process.children)
-    child.stop(grace_seconds=0.1)
+    (grandchild,) = wait_for(process.children)
+    child.stop()
     tend_until(child, lambda: child.has_stopped)
-    eventually(lambda: is_gone(process) and is_gone(grandchild))
+    wait_for(lambda: is_gone(process) and is_gone(grandchild))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins processes")
@@ -77,5 +78,5 @@ def test_a_child_starts_on_its_cores(supervise):
     child = supervise(shell("exec sleep 600"))
     child.cores = psutil.Process().cpu_affinity()[-1:]
     process = psutil.Process(tend_until(child, lambda: child.pid))
-    eventually(lambda: process.name() == "sleep")
+    wait_for(lambda: process.name() == "sleep")
     assert process.cpu_affinity() == child.cores

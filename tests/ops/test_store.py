@@ -7,7 +7,7 @@ import psutil
 import pytest
 import redis
 
-from tests.ops.waiting import eventually
+from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_ops.store import bundled_server, claim_store, find_server
 
@@ -16,7 +16,7 @@ from tokenmill_ops.store import bundled_server, claim_store, find_server
 def running(store):
     server = subprocess.Popen(store.command, stdout=subprocess.DEVNULL)
     try:
-        eventually(store.is_ready)
+        wait_for(store.is_ready)
         with redis.from_url(store.url) as client:
             yield server, client
     finally:

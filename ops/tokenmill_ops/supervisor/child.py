@@ -18,13 +18,13 @@ from tokenmill.errors import StartupError
 
 CAUSE_DESCRIPTOR_VARIABLE = "TOKENMILL_SUPERVISOR_FD"
 """Names the open file in which a child leaves the one line on why it could not start."""
+GRACE_SECONDS = 30.0
 
 _LAUNCHER = Path(__file__).with_name("launch.py")
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 30.0
 _HEALTHY_RUN_SECONDS = 60.0
 _KILLED_STARTS = 3
-_GRACE_SECONDS = 30.0
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ class Service:
     inherited_descriptors: Sequence[int] = ()
     log: Path | None = None
     """Where its output goes, if not to the supervisor's."""
+    grace_seconds: float = GRACE_SECONDS
+    """From SIGTERM to SIGKILL."""
 
 
 def tokenmill_command(*arguments: str) -> list[str]:
@@ -91,10 +93,10 @@ class Child:
             logger.warning("%s did not stop in time and is killed", self.service.name)
             self.kill()
 
-    def stop(self, grace_seconds: float = _GRACE_SECONDS) -> None:
+    def stop(self) -> None:
         """Sends SIGTERM. `tend` follows it with SIGKILL after the grace period."""
         if not self.is_stopping:
-            self._killed_at = time.monotonic() + grace_seconds
+            self._killed_at = time.monotonic() + self.service.grace_seconds
             if self._process:
                 self._process.terminate()
 

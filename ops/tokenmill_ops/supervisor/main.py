@@ -2,21 +2,18 @@
 
 import asyncio
 import json
-import logging
 import shlex
 import signal
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from tokenmill.catalog import split_model
+from tokenmill.broker.store import check_store
 from tokenmill.logs import configure_logging
 from tokenmill_ops.store import claim_store
 from tokenmill_ops.supervisor import preflight
 from tokenmill_ops.supervisor.fleet import run_fleet
 from tokenmill_ops.supervisor.plan import make_plan
 from tokenmill_ops.supervisor.settings import ServeSettings
-
-logger = logging.getLogger(__name__)
 
 
 def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
@@ -30,13 +27,12 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
     with ExitStack() as stack:
         if settings.redis_url:
             embedded_store = None
-            asyncio.run(preflight.check_store(settings.redis_url))
+            check_store(settings.redis_url)
         else:
             embedded_store = stack.enter_context(claim_store(settings.data_dir))
         preflight.check_names(settings.model)
         has_chat = [preflight.check_model(model) for model in settings.model]
         for model in settings.model if settings.max_workers else ():
-            logger.info("fetching the weights of %s", split_model(model)[1])
             preflight.download_weights(model)
         plan = make_plan(settings, flag_variables, port, embedded_store)
         welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0])

@@ -10,7 +10,7 @@ from tokenmill.catalog import pool_for, split_model
 from tokenmill_ops.autoscaler import Policy
 from tokenmill_ops.flags import as_variables
 from tokenmill_ops.store import EmbeddedStore
-from tokenmill_ops.supervisor.child import Service, tokenmill_command
+from tokenmill_ops.supervisor.child import GRACE_SECONDS, Service, tokenmill_command
 from tokenmill_ops.supervisor.fleet import Plan
 from tokenmill_ops.supervisor.placement import assign_gpus, find_cores, find_gpus
 from tokenmill_ops.supervisor.pool import WorkerPool
@@ -35,8 +35,9 @@ def make_plan(
     }
     # As arguments, since a folder's name may hold the comma that separates a variable's values.
     models = [f"--model={model}" for model in settings.model]
+    grace = settings.drain_seconds + GRACE_SECONDS
     services = [
-        Service("the front end", tokenmill_command("api", *models), variables),
+        Service("the front end", tokenmill_command("api", *models), variables, grace_seconds=grace),
     ]
     gpus = [] if settings.device == "cpu" else find_gpus()
     cores = [] if gpus or settings.threads else find_cores()

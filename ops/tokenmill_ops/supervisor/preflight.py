@@ -1,30 +1,25 @@
 """The quick checks that come before any download or process, and then the download."""
 
-import os
+import logging
 import socket
 from collections.abc import Sequence
+from pathlib import Path
 
-from tokenmill.broker.store import Store
 from tokenmill.catalog import open_model, split_model
 from tokenmill.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 
 def check_port(host: str, port: int) -> int:
     """The port, if it is free to listen on. For 0, one that is."""
-    try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(address, family=family) as listener:
-            return int(listener.getsockname()[1])
-    except (socket.gaierror, UnicodeError) as error:
-        raise StartupError(f"cannot listen on {host!r}: it is not a known address") from error
-    except OSError as error:
-        cause = os.strerror(error.errno or 0).lower()
-        raise StartupError(f"cannot listen on {host} port {port}: {cause}") from error
-
-
-async def check_store(url: str) -> None:
-    async with Store(url) as store:
-        await store.check()
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+        except OSError as error:
+            raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        return int(probe.getsockname()[1])
 
 
 def check_names(models: Sequence[str]) -> None:
@@ -41,4 +36,7 @@ def check_model(model: str) -> bool:
 
 def download_weights(model: str) -> None:
     """Done once here, with progress bars, and not by each worker in a race."""
-    open_model(model, weights=True)
+    _, source = split_model(model)
+    if not Path(source).is_dir():
+        logger.info("downloading the weights of %s, unless they are cached", source)
+        open_model(model, weights=True)

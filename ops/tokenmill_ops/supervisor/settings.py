@@ -26,7 +26,7 @@ def _check_workers(workers: str) -> str:
 # `model` is a list for a front end and one name for a worker. The front end's wins.
 class ServeSettings(ApiSettings, WorkerSettings):
     redis_url: str = ""
-    """A redis://, rediss:// or unix:// URL. By default, a store of its own in --data-dir."""
+    """The store, as for `api`. By default, an embedded one in --data-dir."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """The first worker serves Prometheus metrics on this port, the next on the one above."""
     workers: Annotated[str, AfterValidator(_check_workers)] = "1"
