@@ -84,7 +84,7 @@ class Forward:
                 self._score(results, choice, chunk, start)
             if chunk.end == len(chunk.sequence.token_ids) and choice.output.finished is None:
                 results.trials.append(Trial(choice, end - 1 - len(chunk.drafts), chunk.drafts))
-            elif results.logits[end - 1].max().isnan():
+            elif results.logits[end - 1, 0].isnan():  # NaN in the cache reaches every logit
                 results.failures.append((choice, _NAN))
             else:
                 results.read.append((choice, chunk))

@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 # Where two sequences are cut, step by step: unequal chunks, then equal ones on unequal pasts.
 _PROBE_CUTS = ((0, 0), (19, 5), (22, 8), (23, 9))
-# The error allowed, as a share of the logits' spread. Rounding stays well inside it.
-_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+# The error allowed, as a share of the logits' spread. GPT-2's logits lie near -100, where
+# rounding to bfloat16 alone costs about a tenth of the spread.
+_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.3}
 _PROBE_TEXT = "The old mill by the river ground wheat for seven villages, until the flood of 1908. "
 _ASSUMED_BATCH = 32
 _CUDA_RESERVE_BYTES = 4 * 2**30  # for activations, logits and one layer's gathered keys and values
