@@ -36,7 +36,7 @@ class ProcessSettings(BaseSettings):
     )
 
     redis_url: str = "redis://127.0.0.1:6379"
-    """The store: a redis://, rediss:// or unix:// URL."""
+    """The store: a redis://, rediss://, unix://, redis+sentinel:// or redis+cluster:// URL."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to show."""
 
@@ -64,6 +64,8 @@ class ApiSettings(ProcessSettings):
     """How long to keep any other ended job."""
     keep_alive_seconds: float = Field(10, gt=0)
     """The silence after which a stream gets a keep-alive comment."""
+    drain_seconds: float = Field(5, ge=0)
+    """How long open requests get to finish at shutdown. Their jobs run on either way."""
 
 
 class WorkerSettings(ProcessSettings):
@@ -93,7 +95,7 @@ class WorkerSettings(ProcessSettings):
     """An installed logits processor that requests may use. Repeatable."""
     lease_seconds: float = Field(10, gt=0)
     """How long this worker may be silent before others take over its jobs."""
-    stall_seconds: float = Field(120, gt=0)
-    """A step that takes longer counts as hung, and the worker gives up its leases."""
+    stall_seconds: float = Field(60, gt=0)
+    """A step that takes longer counts as hung: the worker exits and its leases run out."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """Serve Prometheus metrics on this port."""

@@ -1,0 +1,66 @@
+"""Puts the front end together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from tokenmill import __version__
+from tokenmill.broker.store import Store
+from tokenmill.catalog import open_model
+from tokenmill.errors import StartupError
+from tokenmill.plugins import load_plugins
+from tokenmill.settings import ApiSettings
+from tokenmill_api.context import FrontEnd
+from tokenmill_api.errors import install_error_handlers
+from tokenmill_api.openapi import finish_document
+from tokenmill_api.pools import Pools
+from tokenmill_api.routes import generate, jobs, responses, system
+from tokenmill_api.served import ServedModel
+from tokenmill_api.submit import Policy, Submitter
+
+
+def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[ServedModel]:
+    plugins = load_plugins(logits_processors)
+    cards = [open_model(name) for name in names]
+    if len({card.pool for card in cards}) < len(cards):
+        raise StartupError("--model names the same model twice")
+    return [ServedModel(card, plugins) for card in cards]
+
+
+def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, FrontEnd]]:
+        async with Store(settings.redis_url) as store:
+            pools = Pools(store, models)
+            submitter = Submitter(store, pools, _policy(settings))
+            tasks = [asyncio.create_task(pool.run()) for pool in pools]
+            yield {"front_end": FrontEnd(store, pools, submitter, settings.keep_alive_seconds)}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    app = FastAPI(
+        title="tokenmill",
+        version=__version__,
+        summary="The OpenAI API, on a fleet that finishes every request it accepts.",
+        lifespan=lifespan,
+    )
+    install_error_handlers(app)
+    for routes in (generate, responses, jobs, system):
+        app.include_router(routes.router)
+    finish_document(app)
+    return app
+
+
+def _policy(settings: ApiSettings) -> Policy:
+    return Policy(
+        max_queued_jobs=settings.max_queued_jobs,
+        max_attempts=settings.max_attempts,
+        deadline_seconds=settings.deadline_seconds,
+        retention_seconds=settings.retention_seconds,
+        foreground_retention_seconds=min(
+            settings.foreground_retention_seconds, settings.retention_seconds
+        ),
+    )

@@ -1,0 +1,49 @@
+"""What a route takes from a request: the front end's parts, the caller and the body."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Request
+
+from tokenmill.broker.store import Store
+from tokenmill.errors import RequestError
+from tokenmill.jobs import DEFAULT_TENANT
+from tokenmill_api.limits import MAX_BODY_BYTES, decode_json
+from tokenmill_api.pools import Pools
+from tokenmill_api.submit import Submitter
+
+
+@dataclass(frozen=True, slots=True)
+class FrontEnd:
+    store: Store
+    pools: Pools
+    submitter: Submitter
+    keep_alive_seconds: float
+
+
+def front_end(request: Request) -> FrontEnd:
+    found: FrontEnd = request.state.front_end
+    return found
+
+
+def tenant_of(request: Request) -> str:
+    return DEFAULT_TENANT
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """Refuses an oversized body without reading the rest of it."""
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+        raise _too_large()
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise _too_large()
+    return decode_json(bytes(body))
+
+
+def _too_large() -> RequestError:
+    return RequestError(
+        f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.", status=413, code="body_too_large"
+    )

@@ -1,0 +1,70 @@
+"""Every failure leaves as OpenAI's error body, with headers that tell a client whether to retry."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from tokenmill.broker.store import StoreFull, StoreUnavailable
+from tokenmill.errors import RequestError
+from tokenmill.events import Ended
+from tokenmill.jobs import Status
+from tokenmill_api.wire import json_response
+
+_STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
+_WORTH_RETRYING = ("job_lost", "log_diverged", "store_unavailable")
+_NO_RETRY = {"x-should-retry": "false"}
+
+
+def ending_response(ending: Ended, headers: Mapping[str, str]) -> Response:
+    """For a blocking request whose job did not complete."""
+    if ending.code in _WORTH_RETRYING:
+        error = RequestError(ending.message, status=503, code=ending.code, retry_after=1)
+        return _error_response(error, headers)
+    error = RequestError(ending.message, status=_STATUS_OF_ENDING[ending.status], code=ending.code)
+    # The fleet has done its own retrying. A job that kills workers must not be sent again.
+    return _error_response(error, {**headers, **_NO_RETRY})
+
+
+def install_error_handlers(app: FastAPI) -> None:
+    expected = (RequestError, StoreUnavailable, StoreFull, RequestValidationError, HTTPException)
+    for kind in (*expected, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return _error_response(_explain(request, error), headers or {})
+
+
+def _explain(request: Request, error: Exception) -> RequestError:
+    match error:
+        case RequestError():
+            return error
+        case StoreUnavailable():
+            message = "The store is not reachable. Accepted jobs go on once it is back."
+            return RequestError(message, status=503, code="store_unavailable", retry_after=1)
+        case StoreFull():
+            message = "The store is at its memory limit, and takes no new work for now."
+            return RequestError(message, status=429, code="store_full", retry_after=5)
+        case RequestValidationError():
+            fault = error.errors()[0]
+            name = str(fault["loc"][1] if len(fault["loc"]) > 1 else fault["loc"][0])
+            return RequestError(f"Invalid '{name}': {fault['msg']}.", param=name)
+        case HTTPException():
+            message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+            return RequestError(message, status=error.status_code)
+        case ClientDisconnect():
+            return RequestError("The connection closed before the body was whole.")
+        case _:
+            return RequestError("The server met an error, which is in its log.", status=500)
+
+
+def _error_response(error: RequestError, headers: Mapping[str, str]) -> Response:
+    if error.retry_after is not None:
+        headers = {**headers, "retry-after": str(error.retry_after)}
+    elif error.status == 409:  # the OpenAI SDK would retry it
+        headers = {**headers, **_NO_RETRY}
+    return json_response(error.body(), status=error.status, headers=headers)

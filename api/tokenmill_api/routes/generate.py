@@ -1,0 +1,76 @@
+"""The three OpenAI endpoints, which differ only in their dialect."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request, Response
+
+from tokenmill.jobs import Status
+from tokenmill_api.context import front_end, read_json, tenant_of
+from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.errors import ending_response
+from tokenmill_api.openapi import json_body
+from tokenmill_api.submit import Submission
+from tokenmill_api.wire import EventStream, HungUp, json_response, while_connected
+
+router = APIRouter(tags=["generate"])
+
+IdempotencyKey = Annotated[
+    str | None, Header(description="The same key and body give the same job.")
+]
+
+
+async def _generate(url: str, request: Request, idempotency_key: str | None) -> Response:
+    parts = front_end(request)
+    submission = Submission(
+        url=url,
+        body=await read_json(request),
+        tenant=tenant_of(request),
+        idempotency_key=idempotency_key,
+    )
+    parsed, reply = await parts.submitter.submit(submission)
+    job_id = reply.job.id
+    headers = {"x-job-id": job_id}
+    # The client of a keyed or background request can come back for it.
+    is_attended = idempotency_key is None and not parsed.background
+    abandon = partial(reply.pool.abandon, job_id) if is_attended else None
+
+    if parsed.stream:
+        return EventStream(
+            reply.frames(),
+            job_id=job_id,
+            keep_alive_seconds=parts.keep_alive_seconds,
+            on_hang_up=abandon,
+        )
+    if parsed.background:
+        state = await reply.pool.producer.state(job_id)
+        body = await reply.so_far(state.status if state else Status.QUEUED)
+        return json_response(body, headers=headers)
+    try:
+        body, ending = await while_connected(request.receive, reply.whole())
+    except HungUp:
+        if abandon:
+            await abandon()
+        return Response(status_code=499)
+    if ending.status is not Status.COMPLETED:
+        return ending_response(ending, headers)
+    return json_response(body, headers=headers)
+
+
+def _endpoint(url: str) -> Callable[..., Awaitable[Response]]:
+    async def generate(request: Request, idempotency_key: IdempotencyKey = None) -> Response:
+        """As OpenAI's endpoint, streamed or not. The `x-job-id` header names the job."""
+        return await _generate(url, request, idempotency_key)
+
+    return generate
+
+
+for _url, _dialect in DIALECTS.items():
+    router.add_api_route(
+        _url,
+        _endpoint(_url),
+        methods=["POST"],
+        name=f"create {_url.removeprefix('/v1/').replace('/', ' ')}",
+        openapi_extra=json_body(_dialect.request_type),
+    )

@@ -1,0 +1,73 @@
+"""What the server has and how it is doing."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from tokenmill import __version__
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.catalog import ModelCard
+from tokenmill_api.context import front_end
+from tokenmill_api.wire import json_response
+
+router = APIRouter(tags=["system"])
+
+
+@router.get("/health")
+async def health() -> Response:
+    """200 while the process runs, with or without a store or a worker."""
+    return json_response({"status": "ok"})
+
+
+@router.get("/ready")
+async def ready(request: Request) -> Response:
+    """200 while the store answers. Jobs are accepted with no worker, since they bring one."""
+    await front_end(request).store.command("PING")
+    return json_response({"status": "ready"})
+
+
+@router.get("/version")
+async def version() -> Response:
+    return json_response({"version": __version__})
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    models = [_describe(pool.model.card) for pool in front_end(request).pools]
+    return json_response({"object": "list", "data": models})
+
+
+@router.get("/v1/models/{model:path}")
+async def get_model(request: Request, model: str) -> Response:
+    return json_response(_describe(front_end(request).pools.named(model).model.card))
+
+
+@router.get("/v1/fleet")
+async def get_fleet(request: Request) -> Response:
+    """The live workers, and the backlog of each model and lane."""
+    workers, queues = [], []
+    for pool in front_end(request).pools:
+        state = await pool.state()
+        workers += state.workers
+        queues += [
+            {
+                "model": pool.model.card.name,
+                "lane": lane.lane,
+                "stream": pool_key(pool.id, Kind.QUEUE, lane.lane),
+                "unfinished": lane.unfinished,
+                "waiting": lane.waiting,
+                "oldest_waiting_seconds": lane.oldest_waiting_seconds,
+            }
+            for lane in state.lanes
+        ]
+    return json_response({"workers": workers, "queues": queues})
+
+
+def _describe(card: ModelCard) -> dict[str, Any]:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": int((card.folder / "config.json").stat().st_mtime),
+        "owned_by": "tokenmill",
+        "max_model_len": card.context_length,
+    }

@@ -1,0 +1,70 @@
+"""`tokenmill api`: takes the port, checks the store, reads the models and serves."""
+
+import gc
+import logging
+import resource
+import signal
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from tokenmill.broker.store import check_store
+from tokenmill.errors import StartupError
+from tokenmill.logs import configure_logging
+from tokenmill.settings import ApiSettings
+from tokenmill_api.app import create_app, open_models
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+_WANTED_OPEN_FILES = 65536
+# Longer than clients and load balancers keep an idle connection, so that they close it, not we.
+_IDLE_CONNECTION_SECONDS = 75
+
+
+def run(settings: ApiSettings) -> None:
+    """Blocks until SIGTERM or SIGINT."""
+    configure_logging(settings.log_level)
+    with bind(settings.host, settings.port) as listener:
+        check_store(settings.redis_url)
+        models = open_models(settings.model, settings.logits_processor)
+        config = uvicorn.Config(
+            create_app(settings, models),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=round(settings.drain_seconds),
+        )
+        _allow_many_connections()
+        # uvicorn raises the signal again once it has shut down, which is no failure.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        gc.freeze()
+        logger.info("listening on %s port %d", *listener.getsockname()[:2])
+        uvicorn.Server(config).run([listener])
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done first, so that a busy port is reported before anything slow."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        listener.close()
+        raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    return listener
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

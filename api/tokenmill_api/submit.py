@@ -1,0 +1,162 @@
+"""The one way from a request's body to a queued job."""
+
+import asyncio
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokenmill.broker.idempotency import KeyConflict, find_job_id, reserve_job_id
+from tokenmill.broker.keys import idempotency_key
+from tokenmill.broker.producer import Terms
+from tokenmill.broker.store import Store, StoreUnavailable
+from tokenmill.errors import RequestError
+from tokenmill.jobs import Job, Lane, new_job_id
+from tokenmill_api.dialects.base import Request
+from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.history import load_history
+from tokenmill_api.pools import Pools
+from tokenmill_api.replies import Reply
+
+MAX_IDEMPOTENCY_KEY_LENGTH = 255
+# Enough that a few slow grammars or long prompts leave threads for everyone else.
+_PREPARING_THREADS = 32
+_RESUBMIT_DELAYS = (0.05, 0.5)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    """The operator's terms for every job."""
+
+    max_queued_jobs: int
+    max_attempts: int
+    deadline_seconds: float
+    retention_seconds: float
+    foreground_retention_seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submission:
+    url: str
+    body: dict[str, Any]
+    tenant: str
+    lane: Lane | None = None
+    """By default, the one that the request asks for."""
+    idempotency_key: str | None = None
+    deadline_seconds: float | None = None
+
+
+class Submitter:
+    def __init__(self, store: Store, pools: Pools, policy: Policy) -> None:
+        self._store = store
+        self._pools = pools
+        self.policy = policy
+        self._threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="prepare")
+
+    async def submit(self, submission: Submission) -> tuple[Request, Reply]:
+        """Nothing is queued unless the whole request is valid."""
+        request = DIALECTS[submission.url].parse(submission.body)
+        if submission.idempotency_key is None:
+            reply = await self._prepare(submission, request)
+            return request, await self._enqueue(reply, self._terms(submission, request, reply))
+        try:
+            return request, await self._submit_once(submission, request)
+        except KeyConflict:
+            raise RequestError(
+                "This Idempotency-Key was already used for a different request.",
+                param="Idempotency-Key",
+                status=409,
+                code="idempotency_key_reused",
+            ) from None
+
+    async def _submit_once(self, submission: Submission, request: Request) -> Reply:
+        key = _redis_key(submission)
+        canonical = msgspec.json.encode([submission.url, submission.body], order="sorted")
+        digest = hashlib.sha256(canonical).hexdigest()
+        job_id = await find_job_id(self._store, key, digest)
+        pool = self._pools.named(request.model)
+        if job_id and (earlier := await Reply.load(pool, job_id)):
+            return earlier
+        reply = await self._prepare(submission, request)
+        terms = self._terms(submission, request, reply, key)
+        seconds = terms.deadline_seconds + terms.retention_seconds
+        job_id = await reserve_job_id(self._store, key, digest, reply.job.id, seconds)
+        job = msgspec.structs.replace(reply.job, id=job_id)
+        return await self._enqueue(Reply(pool, reply.url, job, reply.view), terms)
+
+    async def _prepare(self, submission: Submission, request: Request) -> Reply:
+        pool = self._pools.named(request.model)
+        history = []
+        if request.previous_response_id is not None:
+            history = await load_history(
+                self._pools, request.previous_response_id, submission.tenant
+            )
+        prepared = await asyncio.get_running_loop().run_in_executor(
+            self._threads, DIALECTS[submission.url].prepare, request, pool.model, history
+        )
+        job = Job(
+            id=new_job_id(pool.id),
+            prompts=prepared.prompts,
+            params=prepared.params,
+            model=pool.model.card.name,
+            fingerprint=pool.model.card.fingerprint,
+            lane=submission.lane or (Lane.BACKGROUND if request.background else Lane.INTERACTIVE),
+            tenant=submission.tenant,
+            cache_salt=prepared.cache_salt,
+            created_at=time.time(),
+        )
+        return Reply(pool, submission.url, job, prepared.view)
+
+    def _terms(
+        self, submission: Submission, request: Request, reply: Reply, key: str = ""
+    ) -> Terms:
+        policy = self.policy
+        is_kept = key or request.store or reply.job.lane is not Lane.INTERACTIVE
+        return Terms(
+            url=reply.url,
+            view=reply.view,
+            stored=request.store,
+            idempotency_key=key,
+            max_queued=policy.max_queued_jobs,
+            max_attempts=policy.max_attempts,
+            deadline_seconds=submission.deadline_seconds or policy.deadline_seconds,
+            retention_seconds=(
+                policy.retention_seconds if is_kept else policy.foreground_retention_seconds
+            ),
+        )
+
+    async def _enqueue(self, reply: Reply, terms: Terms) -> Reply:
+        outcome = await _submit_patiently(reply, terms)
+        if outcome == "full":
+            raise RequestError(
+                f"The {reply.job.lane} queue of this model is full, at {terms.max_queued} jobs.",
+                status=429,
+                code="queue_full",
+                retry_after=2,
+            )
+        if outcome == "exists":  # an equal request won the race, and its seed is the one in use
+            return await Reply.load(reply.pool, reply.job.id) or reply
+        return reply
+
+
+async def _submit_patiently(reply: Reply, terms: Terms) -> str:
+    """Submitting twice is safe, and tells whether a try whose reply was lost took effect."""
+    for delay in _RESUBMIT_DELAYS:
+        try:
+            return await reply.pool.producer.submit(reply.job, terms)
+        except StoreUnavailable:
+            await asyncio.sleep(delay)
+    return await reply.pool.producer.submit(reply.job, terms)
+
+
+def _redis_key(submission: Submission) -> str:
+    key = submission.idempotency_key
+    if not key or len(key) > MAX_IDEMPOTENCY_KEY_LENGTH:
+        raise RequestError(
+            f"Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters.",
+            param="Idempotency-Key",
+        )
+    return idempotency_key(submission.tenant, key)

@@ -1,0 +1,132 @@
+"""A worker's side of the queue: one exchange that renews, writes, hands back and claims."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from tokenmill.broker.fleet import WorkerReport
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.broker.store import Store
+from tokenmill.events import Event, decode_event
+from tokenmill.jobs import FORMAT_VERSION, Job, Status
+
+
+class Write(msgspec.Struct, array_like=True):
+    """What a worker has for one job. Sending it twice has the effect of sending it once."""
+
+    job_id: str
+    lease: str
+    length_before: int
+    """The entries of the log that precede `events`."""
+    events: list[str]
+    """Encoded, so that the script never parses them."""
+    generated_tokens: int
+    """In the whole log, as is `finished_choices`."""
+    finished_choices: int
+    ending: tuple[Status, str, str] | None = None
+    """The status, code and message with which the job ends after these events."""
+
+
+class Room(msgspec.Struct):
+    """What a worker has free for one lane, counting what less urgent jobs would give up."""
+
+    sequences: int
+    tokens: int
+    in_use: bool = False
+    """Whether the worker runs a job of this lane."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    job_id: str
+    lease: str
+    record: bytes
+    entries: list[bytes]
+    priority: int
+    """That of its lane, or a more urgent one if its lane was starving."""
+    is_suspect: bool
+    """On its last attempt: the worker runs nothing else until it logs a token."""
+    failed_over: bool
+    """Its last worker was lost."""
+
+    def read(self) -> tuple[Job, list[Event]]:
+        """The job and its log so far. Raises ValueError for what this release cannot read."""
+        job = msgspec.json.decode(self.record, type=Job)
+        if job.version > FORMAT_VERSION:
+            raise ValueError(f"its format version is {job.version}, above {FORMAT_VERSION}")
+        return job, [decode_event(entry) for entry in self.entries]
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    gone: list[str]
+    """Jobs that the worker no longer holds: ended, cancelled, or taken over. Precedes `claims`."""
+    claims: list[Claim]
+    next_expiry_seconds: float
+    """When some worker's leases run out, unless it renews them."""
+
+
+class Consumer:
+    """One worker process in one pool."""
+
+    def __init__(
+        self,
+        store: Store,
+        pool: str,
+        *,
+        worker_id: str,
+        fingerprint: str,
+        weights: str,
+        lease_seconds: float,
+        capacity: Room,
+    ) -> None:
+        self._store = store
+        self._pool = pool
+        self.wake_channel = pool_key(pool, Kind.WAKE, worker_id)
+        self._identity = {
+            "worker": worker_id,
+            "fingerprint": fingerprint,
+            "bound_affinity": f"{fingerprint}+{weights}",
+            "lease_ms": math.ceil(lease_seconds * 1000),
+            "capacity": capacity,
+        }
+
+    async def exchange(
+        self,
+        writes: Sequence[Write],
+        room: Sequence[Room],
+        *,
+        report: WorkerReport | None = None,
+        reconcile: bool = False,
+        leaving: bool = False,
+    ) -> Reply:
+        """Renews all of this worker's leases. `room` has an entry for each lane.
+
+        With `reconcile`, its jobs that are missing from `writes` go back to the queue. With
+        `leaving`, all of them do. Neither costs a job an attempt.
+        """
+        # Random, because a counter repeats when the store loses its last writes.
+        lease = secrets.token_hex(8)
+        request = self._identity | {
+            "writes": writes,
+            "room": room,
+            "new_lease": lease,
+            "report": msgspec.json.encode(report).decode() if report else "",
+            "reconcile": reconcile,
+            "leaving": leaving,
+            "reap": self._store.settled,
+        }
+        gone, claims, next_expiry_ms = await self._store.run(
+            "exchange", self._pool, msgspec.json.encode(request)
+        )
+        return Reply(
+            [job_id.decode() for job_id in gone],
+            [
+                Claim(job_id.decode(), lease, record, log, priority, bool(suspect), bool(failover))
+                for job_id, record, log, priority, suspect, failover in claims
+            ],
+            next_expiry_ms / 1000,
+        )

@@ -1,0 +1,114 @@
+"""Follows a job live. The log is the truth and pub/sub is the fast path."""
+
+import asyncio
+import time
+from typing import Self
+
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.broker.log import LogReader
+from tokenmill.broker.store import Store, StoreUnavailable
+from tokenmill.broker.subscriber import TICK_SECONDS, Subscriber
+from tokenmill.events import Ended, Event
+from tokenmill.jobs import Status
+
+# A reader that falls further behind than this keeps nothing, and catches up from the log.
+_MAX_BUFFERED_BYTES = 64 * 1024
+# A lost message may have been the last, so silence is checked against the log: soon, then seldom.
+_FIRST_CHECK_TICKS = round(1 / TICK_SECONDS)
+_LATER_CHECK_TICKS = round(5 / TICK_SECONDS)
+_LONGEST_OUTAGE_SECONDS = 600
+_STORE_AWAY = Ended(Status.FAILED, "store_unavailable", "The store has been away for ten minutes.")
+
+
+class Feed:
+    """A context manager, and an async iterator over runs of a job's events from the first on.
+
+    It stops after `Ended`. While nothing happens, the store's absence included, it yields an empty
+    run every tick, so that its reader can keep time.
+    """
+
+    def __init__(self, store: Store, subscriber: Subscriber, pool: str, job_id: str) -> None:
+        self._subscriber = subscriber
+        self._channel = pool_key(pool, Kind.LOG, job_id)
+        self._log = LogReader(store, pool, job_id)
+        self._messages: list[bytes] = []
+        self._buffered_bytes = 0
+        self._is_behind = False
+        self._quiet_ticks = 0
+        self._away_since: float | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        self._subscriber.add(self._channel, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._subscriber.remove(self._channel, self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Event]:
+        if self._log.has_ended:
+            raise StopAsyncIteration
+        if not self._messages and not self._is_behind:
+            await self._wait()
+        events = self._take_messages()
+        if self._is_behind and not events:
+            return await self._catch_up()
+        return events
+
+    def on_message(self, message: bytes) -> None:
+        self._quiet_ticks = 0
+        self._buffered_bytes += len(message)
+        if self._buffered_bytes > _MAX_BUFFERED_BYTES:
+            self._is_behind = True
+        else:
+            self._messages.append(message)
+        self._wake()
+
+    def on_subscribed(self) -> None:
+        self._is_behind = True
+        self._wake()
+
+    def on_tick(self) -> None:
+        self._quiet_ticks += 1
+        if self._quiet_ticks % _LATER_CHECK_TICKS == _FIRST_CHECK_TICKS:
+            self._is_behind = True
+        if self._quiet_ticks > 1:
+            self._wake()
+
+    def _take_messages(self) -> list[Event]:
+        messages, self._messages, self._buffered_bytes = self._messages, [], 0
+        events = []
+        for message in messages:
+            number, _, entry = message.partition(b" ")
+            ahead = int(number) - self._log.position
+            if ahead == 1 and not self._log.has_ended:
+                events.append(self._log.accept(entry))
+            elif ahead > 1:
+                self._is_behind = True
+        return events
+
+    async def _catch_up(self) -> list[Event]:
+        self._is_behind = False
+        try:
+            events = await self._log.read_page()
+        except StoreUnavailable:
+            self._is_behind = True
+            self._away_since = self._away_since or time.monotonic()
+            if time.monotonic() - self._away_since > _LONGEST_OUTAGE_SECONDS:
+                return [self._log.end(_STORE_AWAY)]
+            await self._wait()
+            return []
+        self._away_since = None
+        self._is_behind |= self._log.has_more
+        return events
+
+    async def _wait(self) -> None:
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,52 @@
+"""Every Redis key and channel. The scripts build the same names with `key(kind, ...)`."""
+
+import hashlib
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """The keys of one pool: `tokenmill:{<pool>}:<kind>`, then the parts named below."""
+
+    JOB = "job"
+    """`:<job>`, a hash: the job's record and its state."""
+    LOG = "log"
+    """`:<job>`, a stream whose entry `0-<n>` is the job's nth event. Also the job's channel."""
+    QUEUE = "queue"
+    """`:<lane>`, a stream of every unfinished job. Its pending entries say who runs what."""
+    WAITING = "waiting"
+    """`:<lane>`, a sorted set of the jobs that no worker holds, by the time since when."""
+    LINE = "line"
+    """`:<affinity>:<lane>:<tenant>`, a sorted set of a tenant's waiting jobs, by submission."""
+    TURNS = "turns"
+    """`:<affinity>:<lane>`, a sorted set of the tenants with a line, by their last turn."""
+    PASSED_OVER = "passed-over"
+    """A hash: for each lane, how many claims in a row went to more urgent ones."""
+    DEADLINES = "deadlines"
+    """A sorted set of unfinished jobs, by deadline."""
+    RETAINED = "retained"
+    """A sorted set of ended jobs, by the end of their retention."""
+    LISTING = "listing"
+    """`:<tenant>`, a sorted set of a tenant's job ids."""
+    WORKERS = "workers"
+    """A hash: what each worker last said about itself."""
+    HEARTBEATS = "heartbeats"
+    """A sorted set of workers, by the time at which their leases run out."""
+    ROOM = "room"
+    """A sorted set of workers, by their free places."""
+    WAKE = "wake"
+    """`:<worker>`, the channel on which a worker hears of new jobs."""
+
+
+def pool_prefix(pool: str) -> str:
+    """The braces are a hash tag, which keeps a pool in one slot of a Redis Cluster."""
+    return f"tokenmill:{{{pool}}}:"
+
+
+def pool_key(pool: str, kind: Kind, *parts: str) -> str:
+    return pool_prefix(pool) + ":".join([kind, *parts])
+
+
+def idempotency_key(tenant: str, key: str) -> str:
+    """A string, `<digest of the request> <job>`. Hashed, since the key is a user's text."""
+    digest = hashlib.sha256(f"{len(tenant)}:{tenant}{key}".encode()).hexdigest()
+    return f"tokenmill:idempotency:{digest[:32]}"

@@ -1,0 +1,149 @@
+-- The steps of a job's life. A job changes state through these and in no other way.
+
+local function create_queues()
+  for _, lane in ipairs(LANES) do
+    if redis.call('EXISTS', key('queue', lane)) == 0 then
+      redis.call('XGROUP', 'CREATE', key('queue', lane), GROUP, '0', 'MKSTREAM')
+    end
+  end
+end
+
+-- Wakes only the worker with the most room, so that a job costs the same in any size of fleet.
+local function wake_worker()
+  while true do
+    local worker = redis.call('ZREVRANGE', key('room'), 0, 0)[1]
+    if not worker then return end
+    if redis.call('SPUBLISH', key('wake', worker), '') > 0 then
+      redis.call('ZINCRBY', key('room'), -1, worker)
+      return
+    end
+    redis.call('ZREM', key('room'), worker)
+  end
+end
+
+local function join_line(id)
+  local job = read_job(id, 'affinity', 'lane', 'tenant', 'order')
+  redis.call('ZADD', key('line', job.affinity, job.lane, job.tenant), job.order, id)
+  redis.call('ZADD', key('turns', job.affinity, job.lane), 'NX', now_us, job.tenant)
+  redis.call('ZADD', key('waiting', job.lane), now_ms, id)
+  redis.call('HSET', key('job', id), 'status', 'queued')
+  wake_worker()
+end
+
+-- `job` holds id, affinity, lane and tenant.
+local function leave_line(job)
+  local line = key('line', job.affinity, job.lane, job.tenant)
+  redis.call('ZREM', line, job.id)
+  if redis.call('EXISTS', line) == 0 then
+    redis.call('ZREM', key('turns', job.affinity, job.lane), job.tenant)
+  end
+  redis.call('ZREM', key('waiting', job.lane), job.id)
+  if redis.call('EXISTS', key('waiting', job.lane)) == 0 then
+    redis.call('HDEL', key('passed-over'), job.lane)
+  end
+end
+
+-- `job` holds id, length and mark, which the caller saves afterwards. An entry's mark is a hash
+-- of the whole log up to it, which lets a reader tell that it has read this very history.
+local function append(job, event)
+  local log = key('log', job.id)
+  job.length = job.length + 1
+  job.mark = string.sub(redis.sha1hex(job.mark .. event), 1, 8)
+  local entry = job.mark .. event
+  redis.call('XADD', log, '0-' .. job.length, 'e', entry)
+  redis.call('SPUBLISH', log, job.length .. ' ' .. entry)
+end
+
+-- The entry of `retained` has to outlive the job's hash, so it says what else to remove.
+local function retain(id, milliseconds)
+  local job = read_job(id, 'tenant', 'idempotency_key')
+  local entry = table.concat({id, job.idempotency_key, job.tenant}, ' ')
+  redis.call('ZADD', key('retained'), now_ms + milliseconds, entry)
+  redis.call('PEXPIREAT', key('job', id), now_ms + milliseconds)
+  redis.call('PEXPIREAT', key('log', id), now_ms + milliseconds)
+end
+
+-- The only ending: it revokes the lease, appends the last event and leaves the queue.
+local function end_job(id, status, code, message)
+  redis.call('ZREM', key('deadlines'), id)
+  local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
+    'retention_ms')
+  if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
+  if job.status == 'queued' then leave_line(job) end
+  redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
+  redis.call('XDEL', key('queue', job.lane), job.entry)
+  redis.call('HDEL', key('job', id), 'lease')
+  redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
+    'error_code', code, 'error_message', message)
+  append(job, cjson.encode({'e', status, code, message, now_ms}))
+  redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
+  retain(id, job.retention_ms)
+end
+
+-- Takes a job from its worker and lets it wait for the next.
+local function hand_back(id)
+  local job = read_job(id, 'lane', 'entry')
+  redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
+  redis.call('HDEL', key('job', id), 'lease', 'worker')
+  join_line(id)
+end
+
+-- The ids of the jobs that the consumer group has a worker down for, less those in `except`.
+local function jobs_of(worker, except)
+  local ids = {}
+  for _, lane in ipairs(LANES) do
+    local queue = key('queue', lane)
+    for _, pending in ipairs(redis.call('XPENDING', queue, GROUP, '-', '+', 1000000, worker)) do
+      local entry = pending[1]
+      if not except[lane .. entry] then
+        local found = redis.call('XRANGE', queue, entry, entry)[1]
+        if found and redis.call('EXISTS', key('job', found[2][2])) == 1 then
+          ids[#ids + 1] = found[2][2]
+        else -- evicted, or deleted by hand
+          redis.call('XACK', queue, GROUP, entry)
+          redis.call('XDEL', queue, entry)
+        end
+      end
+    end
+  end
+  return ids
+end
+
+-- Removes a worker, after passing each of its jobs to `release`.
+local function remove_worker(worker, release)
+  redis.call('ZREM', key('room'), worker)
+  for _, id in ipairs(jobs_of(worker, {})) do release(id) end
+  for _, lane in ipairs(LANES) do
+    redis.call('XGROUP', 'DELCONSUMER', key('queue', lane), GROUP, worker)
+  end
+  redis.call('ZREM', key('heartbeats'), worker)
+  redis.call('HDEL', key('workers'), worker)
+end
+
+-- A lost worker counts against a job only if the job made no progress with it.
+local function recover(id)
+  local job = read_job(id, 'progressed', 'max_attempts')
+  local strikes = redis.call('HINCRBY', key('job', id), 'strikes', job.progressed == '1' and 0 or 1)
+  redis.call('HINCRBY', key('job', id), 'failovers', 1)
+  if strikes < tonumber(job.max_attempts) then return hand_back(id) end
+  end_job(id, 'failed', 'attempts_exhausted',
+    strikes .. ' workers in a row died or hung while running this job, the last with no other.')
+end
+
+local function reap_silent_workers()
+  for _, worker in ipairs(redis.call('ZRANGE', key('heartbeats'), 0, now_ms, 'BYSCORE',
+      'LIMIT', 0, 8)) do
+    remove_worker(worker, recover)
+  end
+end
+
+local function expire(id)
+  end_job(id, 'expired', 'deadline_exceeded', 'The job did not finish before its deadline.')
+end
+
+-- Ends up to `limit` overdue jobs, and returns how many.
+local function expire_overdue_jobs(limit)
+  local ids = redis.call('ZRANGE', key('deadlines'), 0, now_ms, 'BYSCORE', 'LIMIT', 0, limit)
+  for _, id in ipairs(ids) do expire(id) end
+  return #ids
+end

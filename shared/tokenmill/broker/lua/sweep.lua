@@ -1,0 +1,25 @@
+#!lua flags=allow-oom
+-- Does what falls due with time, so that it happens with no worker running too.
+-- ARGV: the most jobs to handle of each kind, and '1' to reap silent workers.
+-- Returns: whether more is due, then the job and the idempotency key of each job it forgot.
+-- include pool
+-- include lifecycle
+
+local limit = tonumber(ARGV[1])
+
+create_queues()
+if ARGV[2] == '1' then reap_silent_workers() end
+local expired = expire_overdue_jobs(limit)
+
+local keys = {}
+local due = redis.call('ZRANGE', key('retained'), 0, now_ms - 1, 'BYSCORE', 'LIMIT', 0, limit)
+for _, entry in ipairs(due) do
+  local id, idempotency_key, tenant = string.match(entry, '^(%S+) (%S*) (.*)$')
+  redis.call('ZREM', key('retained'), entry)
+  -- A job that still exists was submitted anew, under its old idempotency key.
+  if redis.call('EXISTS', key('job', id)) == 0 then
+    redis.call('ZREM', key('listing', tenant), id)
+    if idempotency_key ~= '' then keys[#keys + 1] = {id, idempotency_key} end
+  end
+end
+return {math.max(expired, #due) == limit and 1 or 0, keys}

@@ -1,0 +1,136 @@
+"""The front end's side of the queue: submit, look up, list and cancel. All are safe to repeat."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from tokenmill.broker.footprint import Footprint
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.broker.store import Store
+from tokenmill.jobs import FORMAT_VERSION, Job, Lane, Status, pool_of
+
+_SWEEP_LIMIT = 256
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Terms:
+    """What the queue is to know about a job, beside what its worker needs."""
+
+    url: str = ""
+    view: bytes = b""
+    """Opaque here: what the front end needs to render the log."""
+    stored: bool = False
+    """Whether the Responses API may retrieve it."""
+    idempotency_key: str = ""
+    """The Redis key to delete along with the job."""
+    max_queued: int = 1_000_000
+    max_attempts: int = 3
+    deadline_seconds: float = 3600
+    retention_seconds: float = 3600
+
+
+class JobState(msgspec.Struct, frozen=True, kw_only=True):
+    """The small fields of a job's hash. Times are the store's, in milliseconds."""
+
+    id: str
+    version: int
+    url: str
+    stored: bool
+    tenant: str
+    lane: Lane
+    status: Status
+    attempts: int
+    """0 until a worker claims it, and one more for each worker that was lost."""
+    choices: int
+    finished_choices: int
+    generated_tokens: int
+    length: int
+    """Of the log."""
+    created_ms: int
+    deadline_ms: int
+    retention_ms: int
+    started_ms: int | None = None
+    first_token_ms: int | None = None
+    ended_ms: int | None = None
+    worker: str | None = None
+    error_code: str = ""
+    error_message: str = ""
+
+
+_STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]
+
+
+class Producer:
+    """For one pool."""
+
+    def __init__(self, store: Store, pool: str) -> None:
+        self._store = store
+        self.pool = pool
+
+    async def submit(self, job: Job, terms: Terms) -> Literal["created", "exists", "full"]:
+        if pool_of(job.id) != self.pool:
+            raise ValueError(f"{job.id} does not belong to pool {self.pool}")
+        footprint = Footprint.of(job)
+        described = {
+            "version": FORMAT_VERSION,
+            "id": job.id,
+            "lane": job.lane,
+            "tenant": job.tenant,
+            "fingerprint": job.fingerprint,
+            "choices": job.num_choices,
+            "least_tokens": footprint.least_tokens,
+            "most_tokens": footprint.most_tokens,
+            "url": terms.url,
+            "stored": terms.stored,
+            "idempotency_key": terms.idempotency_key,
+            "max_queued": terms.max_queued,
+            "max_attempts": terms.max_attempts,
+            "deadline_ms": math.ceil(terms.deadline_seconds * 1000),
+            "retention_ms": math.ceil(terms.retention_seconds * 1000),
+        }
+        encode = msgspec.json.encode
+        reply = await self._store.run(
+            "submit", self.pool, encode(described), encode(job), terms.view
+        )
+        outcome: Literal["created", "exists", "full"] = reply.decode()
+        return outcome
+
+    async def state(self, job_id: str) -> JobState | None:
+        values = await self._store.command("HMGET", self._job_key(job_id), *_STATE_FIELDS)
+        pairs = zip(_STATE_FIELDS, values, strict=True)
+        fields = {name: value.decode() for name, value in pairs if value is not None}
+        return msgspec.convert({"id": job_id, **fields}, JobState, strict=False) if fields else None
+
+    async def load(self, job_id: str) -> tuple[str, Job, bytes] | None:
+        """A job as it was submitted: its URL, its record and its view."""
+        key = self._job_key(job_id)
+        url, record, view = await self._store.command("HMGET", key, "url", "record", "view")
+        return (url.decode(), msgspec.json.decode(record, type=Job), view) if record else None
+
+    async def list_ids(self, tenant: str, *, before: str | None, limit: int) -> list[str]:
+        """Newest first. An id may belong to a job whose retention has just ended."""
+        listing = pool_key(self.pool, Kind.LISTING, tenant)
+        start = f"({before}" if before else "+"
+        ids = await self._store.command("ZREVRANGEBYLEX", listing, start, "-", "LIMIT", 0, limit)
+        return [job_id.decode() for job_id in ids]
+
+    async def cancel(self, job_id: str) -> None:
+        """Does nothing to a job that has ended."""
+        await self._store.run("cancel", self.pool, job_id, 0)
+
+    async def delete(self, job_id: str) -> None:
+        await self._store.run("cancel", self.pool, job_id, 1)
+
+    async def sweep(self) -> None:
+        """Expires overdue jobs, requeues lost workers' jobs and forgets those past retention."""
+        more = True
+        while more:
+            reap = int(self._store.settled)
+            more, keys = await self._store.run("sweep", self.pool, _SWEEP_LIMIT, reap)
+            await asyncio.gather(*(self._store.run_on("forget_key", key, job) for job, key in keys))
+
+    def _job_key(self, job_id: str) -> str:
+        return pool_key(self.pool, Kind.JOB, job_id)

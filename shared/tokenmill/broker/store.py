@@ -1,0 +1,182 @@
+"""The connection to Redis: scripts, commands, and one exception for every way of being away."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import Any, Self
+
+from redis import exceptions
+from redis.asyncio import RedisCluster
+from redis.asyncio.connection import AbstractConnection
+
+from tokenmill.broker.address import MAX_CONNECTIONS, create_client, public_url
+from tokenmill.broker.keys import pool_prefix
+from tokenmill.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_OLDEST_VERSION = 7
+_SETTLING_SECONDS = 3.0
+_TURN_SECONDS = 20
+_REPLY_SECONDS = 5
+_AWAY = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterError,
+    exceptions.RedisClusterException,
+    exceptions.AskError,
+    exceptions.TryAgainError,
+    OSError,
+)
+_AWAY_REPLIES = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
+
+
+class StoreUnavailable(Exception):
+    """The store did not answer. The command may or may not have run."""
+
+
+class StoreFull(Exception):
+    """The store is at its memory limit, and the command did not run."""
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    source: str
+    digest: str
+
+
+@cache
+def load_script(name: str) -> Script:
+    """A file of lua/, with each `-- include <name>` line replaced by that file."""
+    folder = files(__package__) / "lua"
+    lines = (folder / f"{name}.lua").read_text().splitlines()
+    source = "\n".join(
+        load_script(line.split()[-1]).source if line.startswith("-- include ") else line
+        for line in lines
+    )
+    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+class Store:
+    """Belongs to one event loop."""
+
+    def __init__(self, url: str) -> None:
+        self.public_url = public_url(url)
+        self._client = create_client(url)
+        # Sentinel and cluster pools raise at their limit instead of waiting.
+        self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._last_failure = -math.inf
+        self._away = False
+        self._has_answered = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with suppress(*_AWAY):
+            await self._client.aclose()
+
+    @property
+    def settled(self) -> bool:
+        """False just after an outage, when a silent worker may only be reconnecting."""
+        return not self._away and time.monotonic() - self._last_failure > _SETTLING_SECONDS
+
+    async def command(self, *words: Any) -> Any:
+        with self._watch():
+            async with asyncio.timeout(_TURN_SECONDS) as limit, self._turns:
+                limit.reschedule(asyncio.get_running_loop().time() + _REPLY_SECONDS)
+                return await self._client.execute_command(*words)
+
+    async def run(self, name: str, pool: str, *arguments: Any) -> Any:
+        """Runs a script on the keys of one pool."""
+        return await self.run_on(name, pool_prefix(pool), *arguments)
+
+    async def run_on(self, name: str, key: str, *arguments: Any) -> Any:
+        script = load_script(name)
+        try:
+            return await self.command("EVALSHA", script.digest, 1, key, *arguments)
+        except exceptions.NoScriptError:
+            return await self.command("EVAL", script.source, 1, key, *arguments)
+
+    async def connect(self, key: str) -> AbstractConnection:
+        """A connection of the caller's own to the server that holds `key`."""
+        with self._watch():
+            async with asyncio.timeout(_REPLY_SECONDS):
+                connection: AbstractConnection = await self._make_connection(key)
+                await connection.connect()
+        return connection
+
+    async def _make_connection(self, key: str) -> Any:
+        if not isinstance(self._client, RedisCluster):
+            return self._client.connection_pool.make_connection()
+        await self._client.initialize()
+        node: Any = self._client.get_node_from_key(key)
+        return node.connection_class(**node.connection_kwargs)
+
+    async def check(self) -> None:
+        """Refuses a store that cannot be used, and warns of one that may lose accepted work."""
+        try:
+            info = await self.command("INFO")
+        except (StoreUnavailable, exceptions.RedisError) as error:
+            raise StartupError(f"cannot reach Redis at {self.public_url}: {error}") from error
+        version = str(info["redis_version"])
+        if int(version.partition(".")[0]) < _OLDEST_VERSION:
+            raise StartupError(
+                f"Redis at {self.public_url} is {version}; tokenmill needs 7 or later"
+            )
+        if info.get("cluster_enabled") and not isinstance(self._client, RedisCluster):
+            raise StartupError(f"Redis at {self.public_url} is a cluster: use redis+cluster://")
+        for warning in await self.unsafe_settings():
+            logger.warning("Redis at %s %s", self.public_url, warning)
+
+    async def unsafe_settings(self) -> list[str]:
+        """The ways in which the store, as it is set up, can lose accepted work."""
+        info = await self.command("INFO")
+        found = []
+        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            found.append(f"may evict jobs (maxmemory-policy {policy}): set it to noeviction")
+        if not info.get("aof_enabled"):
+            found.append("has no persistence for recent jobs: set appendonly yes")
+            return found
+        with suppress(exceptions.ResponseError):  # hosted stores often hide CONFIG
+            fsync = (await self.command("CONFIG GET", "appendfsync")).get("appendfsync", "always")
+            if fsync != "always":
+                found.append(f"may lose its last writes (appendfsync {fsync}): set it to always")
+        return found
+
+    @contextmanager
+    def _watch(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.OutOfMemoryError as error:
+            raise StoreFull(str(error)) from error
+        except (*_AWAY, exceptions.ResponseError) as error:
+            if not isinstance(error, _AWAY) and not str(error).startswith(_AWAY_REPLIES):
+                raise
+            cause = str(error) or "no reply in time"
+            if self._has_answered and not self._away:
+                logger.warning("Redis at %s is away: %s", self.public_url, cause)
+            self._away, self._last_failure = True, time.monotonic()
+            raise StoreUnavailable(cause) from error
+        if self._away:
+            logger.info("Redis at %s is back", self.public_url)
+            self._last_failure = time.monotonic()
+        self._away, self._has_answered = False, True
+
+
+def check_store(url: str) -> None:
+    """`Store.check`, for a process that has no event loop yet."""
+
+    async def check() -> None:
+        async with Store(url) as store:
+            await store.check()
+
+    asyncio.run(check())

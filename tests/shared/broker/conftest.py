@@ -1,0 +1,101 @@
+import asyncio
+
+import pytest
+
+from tests.support.redis_server import RedisServer
+from tokenmill.broker.consumer import Consumer, Room, Write
+from tokenmill.broker.feed import Feed
+from tokenmill.broker.log import LogReader
+from tokenmill.broker.producer import Producer, Terms
+from tokenmill.broker.store import Store
+from tokenmill.broker.subscriber import Subscriber
+from tokenmill.events import Token, encode_event
+from tokenmill.jobs import Job, Lane, Status, new_job_id
+from tokenmill.params import SamplingParams
+from tokenmill_ops.store import bundled_server, find_server
+
+POOL = "0123abcd"
+COMPLETED = (Status.COMPLETED, "", "")
+
+
+@pytest.fixture(params=sorted({bundled_server(), find_server()}), ids=lambda path: path.name)
+def server(request, tmp_path):
+    """The bundled Valkey, and the machine's own server if it has one."""
+    with RedisServer(tmp_path, server=request.param) as server:
+        yield server
+
+
+@pytest.fixture
+async def broker(server):
+    async with Store(server.url) as store:
+        broker = Broker(store)
+        delivering = asyncio.create_task(broker.subscriber.run())
+        yield broker
+        delivering.cancel()
+        await asyncio.gather(delivering, return_exceptions=True)
+
+
+class Broker:
+    def __init__(self, store):
+        self.store = store
+        self.producer = Producer(store, POOL)
+        self.subscriber = Subscriber(store, POOL)
+
+    async def submit(self, *, lane=Lane.INTERACTIVE, tenant="default", prompt=(1, 2), **terms):
+        job = new_job(lane=lane, tenant=tenant, prompt=prompt)
+        assert await self.producer.submit(job, Terms(**terms)) == "created"
+        return job.id
+
+    def worker(self, name="a", *, lease_seconds=60, weights="w", fingerprint="f"):
+        return HandWorker(
+            Consumer(
+                self.store,
+                POOL,
+                worker_id=name,
+                fingerprint=fingerprint,
+                weights=weights,
+                lease_seconds=lease_seconds,
+                capacity=Room(8, 1000),
+            )
+        )
+
+    def follow(self, job_id):
+        return Feed(self.store, self.subscriber, POOL, job_id)
+
+    async def log(self, job_id):
+        reader, events = LogReader(self.store, POOL, job_id), []
+        while reader.has_more:
+            events += await reader.read_page()
+        return events
+
+    async def status(self, job_id):
+        return (await self.producer.state(job_id)).status
+
+
+class HandWorker:
+    """A consumer that a test drives one exchange at a time."""
+
+    def __init__(self, consumer):
+        self.consumer = consumer
+
+    async def claim(self, sequences=1, tokens=1000, writes=(), **options):
+        room = [Room(sequences, tokens) for _ in Lane]
+        return (await self.consumer.exchange(writes, room, **options)).claims
+
+    async def write(self, claim, start, stop, *, ending=None, text="t"):
+        """Logs tokens `start` to `stop`. Returns whether the job is still held."""
+        events = [encode_event(event).decode() for event in tokens(start, stop, text)]
+        write = Write(claim.job_id, claim.lease, start, events, stop, 0, ending)
+        reply = await self.consumer.exchange([write], [Room(0, 0) for _ in Lane])
+        return claim.job_id not in reply.gone
+
+
+def new_job(*, prompt=(1, 2), seed=0, **fields):
+    params = SamplingParams(max_tokens=10, seed=seed)
+    return Job(
+        id=new_job_id(POOL), prompts=[list(prompt)], params=params, fingerprint="f", **fields
+    )
+
+
+def tokens(start, stop, text="t"):
+    return [Token(0, token_id, text) for token_id in range(start, stop)]

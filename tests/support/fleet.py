@@ -1,0 +1,156 @@
+"""A store, front ends and workers, as real processes that a test can start, kill and freeze."""
+
+import itertools
+import json
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import MODEL
+from tests.support.processes import Process, run_api, run_worker
+from tests.support.redis_server import RedisServer
+from tests.support.waiting import PATIENCE_SECONDS, free_port, wait_for
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.catalog import pool_for
+from tokenmill.settings import ApiSettings, WorkerSettings
+
+
+class Api(Process):
+    def __init__(self, log_path, settings):
+        super().__init__(log_path, run_api, settings)
+        self.port = settings.port
+        self.url = f"http://127.0.0.1:{settings.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
+
+    def client(self, **options):
+        """The official SDK. It does not retry unless asked to."""
+        defaults = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE_SECONDS}
+        return openai.OpenAI(base_url=f"{self.url}/v1", **defaults | options)
+
+    def answers(self):
+        assert self.is_alive, self.log
+        try:
+            return self.http.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+
+class Worker(Process):
+    def __init__(self, log_path, settings, step_seconds):
+        super().__init__(log_path, run_worker, settings, step_seconds)
+        self._metrics_url = f"http://127.0.0.1:{settings.metrics_port}/metrics"
+
+    def is_ready(self):
+        is_alive, log = self.is_alive, self.log
+        assert is_alive or "is ready" in log, log
+        return "is ready" in log
+
+    def metric(self, name):
+        text = httpx.get(self._metrics_url, trust_env=False).text
+        samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+        [value] = [sample.value for sample in samples if sample.name == name]
+        return value
+
+
+class Fleet:
+    """Starts with a store alone, unless given the URL of one. `api` is the newest front end."""
+
+    def __init__(self, folder, card, *, scripted=True, redis_url=None, **store_options):
+        self.folder = folder
+        self.model = f"{MODEL}={card.folder}"
+        self.pool = pool_for(self.model)
+        self.store = None if redis_url else RedisServer(folder / "store", **store_options)
+        self.redis_url = redis_url or self.store.url
+        self.apis, self.workers, self.others = [], [], []
+        self._scripted = scripted
+        self._numbers = itertools.count()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in (*self.workers, *self.others, *self.apis):
+            process.kill()
+            if "Traceback" in process.log:
+                print(process.log)
+        for api in self.apis:
+            api.http.close()
+        if self.store:
+            self.store.kill()
+
+    @property
+    def api(self):
+        return self.apis[-1]
+
+    @property
+    def http(self):
+        return self.api.http
+
+    def client(self, **options):
+        return self.api.client(**options)
+
+    def log_path(self, role):
+        return self.folder / f"{role}-{next(self._numbers)}.log"
+
+    def start_api(self, *, wait=True, **settings):
+        defaults = {
+            "model": [self.model],
+            "redis_url": self.redis_url,
+            "port": free_port(),
+            "data_dir": self.folder / "data",
+        }
+        self.apis.append(api := Api(self.log_path("api"), ApiSettings(**defaults | settings)))
+        if wait:
+            wait_for(api.answers, "the front end")
+        return api
+
+    def start_worker(self, *, wait=True, step_seconds=0.0, **settings):
+        """`step_seconds` slows a scripted model down, so that a test can act in mid-generation."""
+        defaults = {
+            "model": self.model,
+            "redis_url": self.redis_url,
+            "device": "cpu",
+            "threads": 1 if self._scripted else None,
+            "metrics_port": free_port(),
+        }
+        worker = Worker(
+            self.log_path("worker"),
+            WorkerSettings(**defaults | settings),
+            step_seconds if self._scripted else None,
+        )
+        self.workers.append(worker)
+        if wait:
+            wait_for(worker.is_ready, "the worker", seconds=240)  # the first compiles the kernels
+        return worker
+
+    def submit(self, body, url="/v1/completions", **fields):
+        """The id of a new job."""
+        reply = self.http.post("/v1/jobs", json={"url": url, "body": body, **fields})
+        assert reply.status_code == 202, reply.text
+        return reply.json()["id"]
+
+    def job(self, job_id, wait=0):
+        return self.http.get(f"/v1/jobs/{job_id}", params={"wait": wait}).raise_for_status().json()
+
+    def finish(self, job_id):
+        """The job, once it has ended."""
+        return self.job(job_id, wait=PATIENCE_SECONDS - 5)
+
+    def wait_for_tokens(self, job_id, count=1):
+        wait_for(lambda: self.job(job_id)["progress"]["generated_tokens"] >= count, "tokens")
+
+    def unfinished(self):
+        """How many jobs the queues hold."""
+        lanes = ("interactive", "background", "batch")
+        return sum(self.store.client.xlen(pool_key(self.pool, Kind.QUEUE, lane)) for lane in lanes)
+
+
+def read_events(response):
+    """The (id, data) of each event of an SSE response. `[DONE]` stays text."""
+    event_id = None
+    for line in response.iter_lines():
+        if line.startswith("id: "):
+            event_id = int(line[4:])
+        elif line.startswith("data: "):
+            yield event_id, line[6:] if line == "data: [DONE]" else json.loads(line[6:])

@@ -1,0 +1,88 @@
+"""Builds an engine from the settings. Importing this imports torch."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import torch
+
+from tokenmill.catalog import ModelCard
+from tokenmill.errors import StartupError
+from tokenmill.events import Ended
+from tokenmill.jobs import Job
+from tokenmill.params import SamplingParams
+from tokenmill.settings import WorkerSettings
+from tokenmill_worker.engine import BatchingEngine
+from tokenmill_worker.interface import Engine, EngineStats
+from tokenmill_worker.model.interface import Model
+from tokenmill_worker.model.loader import load_model
+from tokenmill_worker.sampling.sampler import create_sampler
+
+Device: TypeAlias = Literal["cpu", "cuda"]
+
+_DEFAULT_MAX_BATCH = {"cpu": 32, "cuda": 256}
+_DEFAULT_MAX_STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+
+
+def choose_device(wanted: Literal["auto", "cpu", "cuda"]) -> Device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if wanted == "cuda":
+        raise StartupError("--device cuda was given, but torch finds no CUDA device")
+    return "cpu"
+
+
+def build_engine(
+    card: ModelCard,
+    settings: WorkerSettings,
+    device: Device,
+    load: Callable[..., Model] = load_model,
+) -> Engine:
+    """`load` takes the arguments of `load_model`."""
+    max_batch = settings.max_batch or _DEFAULT_MAX_BATCH[device]
+    max_step_tokens = settings.max_step_tokens or max(_DEFAULT_MAX_STEP_TOKENS[device], max_batch)
+    model = load(
+        card,
+        device=device,
+        kernels=settings.kernels,
+        threads=settings.threads,
+        quantize=settings.quantize,
+        kv_cache_tokens=settings.kv_cache_tokens,
+        max_batch=max_batch,
+        max_step_tokens=max_step_tokens,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    sampler = create_sampler(
+        card,
+        device=device,
+        kernels=settings.kernels,
+        processors=settings.logits_processor,
+        max_batch=max_batch,
+    )
+    engine = BatchingEngine(
+        model,
+        sampler,
+        tokenizer=card.tokenizer,
+        eos_token_ids=card.eos_token_ids,
+        context_length=card.context_length,
+        max_batch=max_batch,
+        max_step_tokens=max_step_tokens,
+        speculate=settings.speculate == "ngram",
+    )
+    _warm_up(engine)
+    return engine
+
+
+def _warm_up(engine: Engine) -> None:
+    """Compiles the kernels before any job's lease depends on them, and proves that they run."""
+    params = SamplingParams(
+        max_tokens=2, seed=0, top_k=8, top_p=0.9, presence_penalty=0.1, logprobs=1, ignore_eos=True
+    )
+    engine.add(Job(id="warm-up", prompts=[[0, 1]], params=params))
+    endings: list[Ended] = []
+    while not endings:
+        endings = [event for _, event in engine.step() if isinstance(event, Ended)]
+    if endings[0].code:
+        raise StartupError(f"the model does not run: {endings[0].message}")
+    for counter in EngineStats.__slots__:
+        setattr(engine.stats, counter, 0)

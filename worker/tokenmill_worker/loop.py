@@ -1,0 +1,75 @@
+"""The compute thread: it steps the engine while there is work, and never waits on Redis."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from tokenmill.events import Ended, Event
+from tokenmill.jobs import Status
+from tokenmill_worker.interface import Engine
+from tokenmill_worker.leases import Lease
+
+logger = logging.getLogger(__name__)
+
+StepEvents: TypeAlias = list[tuple[Lease, Event]]
+
+
+class EngineLoop:
+    """Any thread may call `change` and `stop`. They take effect between steps, in order."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.deliver: Callable[[StepEvents], object] = lambda _: None
+        """Called on the compute thread after every step. It must not block."""
+        self.busy_turn: int | None = None
+        """Differs for each step, and is None while the loop has no work."""
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._leases: dict[str, Lease] = {}
+        self._is_stopped = False
+
+    def change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
+        """Each added lease comes with its job's log so far."""
+        self._commands.put(partial(self._change, abort, add))
+
+    def stop(self) -> None:
+        self._commands.put(self._stop)
+
+    def run(self) -> None:
+        """Returns after `stop`. An exception means that the engine is unusable."""
+        turn = 0
+        while not self._is_stopped:
+            if self._leases and self._commands.empty():
+                work = self._step
+            else:
+                self.busy_turn = None
+                work = self._commands.get()
+            self.busy_turn = turn = turn + 1
+            work()
+
+    def _step(self) -> None:
+        # Events carry their lease, so none can be taken for a later tenure of the same job.
+        events = [(self._leases[job_id], event) for job_id, event in self.engine.step()]
+        for lease, event in events:
+            if isinstance(event, Ended):
+                del self._leases[lease.job.id]
+        self.deliver(events)
+
+    def _change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
+        for lease in abort:
+            if self._leases.pop(lease.job.id, None):
+                self.engine.abort(lease.job.id)
+        for lease, log in add:
+            try:
+                self.engine.add(lease.job, log, lease.priority)
+            except Exception as error:
+                logger.exception("job %s could not be started", lease.job.id)
+                self.engine.abort(lease.job.id)
+                message = f"The worker could not start this job: {type(error).__name__}."
+                self.deliver([(lease, Ended(Status.FAILED, "engine_error", message))])
+            else:
+                self._leases[lease.job.id] = lease
+
+    def _stop(self) -> None:
+        self._is_stopped = True

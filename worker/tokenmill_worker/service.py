@@ -1,0 +1,143 @@
+"""A running worker: the engine on the calling thread, and all else on a second."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import uvloop
+
+from tokenmill.broker.consumer import Consumer, Room
+from tokenmill.broker.store import Store
+from tokenmill.broker.subscriber import Subscriber
+from tokenmill_worker.courier import Courier
+from tokenmill_worker.interface import Engine
+from tokenmill_worker.loop import EngineLoop, StepEvents
+from tokenmill_worker.report import Reporter
+
+logger = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.25
+_LAST_STEP_SECONDS = 2.0
+
+
+class WorkerService:
+    def __init__(
+        self,
+        engine: Engine,
+        reporter: Reporter,
+        *,
+        redis_url: str,
+        pool: str,
+        lease_seconds: float,
+        stall_seconds: float,
+    ) -> None:
+        self._engine_loop = EngineLoop(engine)
+        self._reporter = reporter
+        self._redis_url = redis_url
+        self._pool = pool
+        self._lease_seconds = lease_seconds
+        self._stall_seconds = stall_seconds
+        self._engine_has_stopped = threading.Event()
+
+    def run(self) -> None:
+        """Serves until SIGTERM or SIGINT. Call it on the main thread.
+
+        If the engine breaks or hangs, the process exits without handing its jobs back. The leases
+        then run out, which is what counts an attempt against a job that kills its workers.
+        """
+        with _stop_signals() as signals:
+            talker = threading.Thread(target=self._talk, args=(signals,), name="store")
+            talker.start()
+            try:
+                self._engine_loop.run()
+            except Exception:
+                logger.exception("the engine is broken")
+                _exit_now(1)
+            self._engine_has_stopped.set()
+            talker.join()
+
+    def _talk(self, signals: socket.socket) -> None:
+        try:
+            uvloop.run(self._serve(signals))
+        except Exception:
+            logger.exception("cannot work with the store")
+            _exit_now(1)
+        self._engine_loop.stop()
+        if not self._engine_has_stopped.wait(_LAST_STEP_SECONDS):
+            _exit_now(0)
+
+    async def _serve(self, signals: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        async with Store(self._redis_url) as store, asyncio.TaskGroup() as tasks:
+            consumer = self._create_consumer(store)
+            courier = Courier(
+                consumer,
+                self._engine_loop,
+                lease_seconds=self._lease_seconds,
+                report=self._reporter.report,
+            )
+
+            def deliver(events: StepEvents) -> None:
+                with suppress(RuntimeError):  # the last step may outlast the event loop
+                    loop.call_soon_threadsafe(courier.on_step, events)
+
+            self._engine_loop.deliver = deliver
+            subscriber = Subscriber(store, self._pool)
+            subscriber.add(consumer.wake_channel, courier)
+            stop = tasks.create_task(loop.sock_recv(signals, 1))
+            stop.add_done_callback(lambda _: courier.leave())
+            others = [tasks.create_task(subscriber.run()), tasks.create_task(self._watch_engine())]
+            await courier.run()
+            for task in others:
+                task.cancel()
+
+    def _create_consumer(self, store: Store) -> Consumer:
+        identity, capacity = self._reporter.identity, self._engine_loop.engine.capacity
+        return Consumer(
+            store,
+            self._pool,
+            worker_id=identity.id,
+            fingerprint=identity.fingerprint,
+            weights=identity.weights,
+            lease_seconds=self._lease_seconds,
+            capacity=Room(capacity.sequences, capacity.tokens),
+        )
+
+    async def _watch_engine(self) -> None:
+        # Counts its own wake-ups, not the clock, so that a frozen process is not taken for hung.
+        turn, stalled_seconds = None, 0.0
+        while stalled_seconds < self._stall_seconds:
+            await asyncio.sleep(_WATCH_SECONDS)
+            previous, turn = turn, self._engine_loop.busy_turn
+            is_stalled = turn is not None and turn == previous
+            stalled_seconds = stalled_seconds + _WATCH_SECONDS if is_stalled else 0.0
+        logger.error("a step has hung for %g s (--stall-seconds); exiting", self._stall_seconds)
+        _exit_now(1)
+
+
+@contextmanager
+def _stop_signals() -> Iterator[socket.socket]:
+    """A socket that turns readable at a signal, even while this thread is inside a long kernel."""
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        reader.setblocking(False)
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        try:
+            yield reader
+        finally:
+            signal.set_wakeup_fd(-1)
+
+
+def _exit_now(status: int) -> NoReturn:
+    """A normal exit would wait for the thread that is stuck."""
+    logging.shutdown()
+    os._exit(status)
