@@ -40,6 +40,8 @@ def embedded_json(schema: dict[str, Any] | None) -> str:
 
 def regex_grammar(pattern: str) -> str:
     r"""Text that matches a pattern from end to end. `\d` stands for the ASCII digits."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which llguidance would drop in silence
+        raise GrammarError("the pattern ends in a lone backslash")
     try:
         return _from_lark(f"start: /{regex_to_lark(pattern)}/" if pattern else 'start: ""')
     except UnicodeError as error:
@@ -91,8 +93,6 @@ class GrammarChecker:
         matcher.compute_bitmask()  # some limits are met only here
         if matcher.is_error():
             raise GrammarError(readable_cause(matcher.get_error()))
-        if matcher.is_stopped() and not matcher.is_accepting():
-            raise GrammarError("no text matches the grammar")
         return matcher
 
     def _vocabulary(self) -> LLTokenizer:
@@ -102,6 +102,9 @@ class GrammarChecker:
 
 def readable_cause(message: str) -> str:
     """llguidance's message without its quotation of the grammar, on one short line."""
+    if message.startswith("NoExtension"):
+        return "no text can complete the grammar"
+    message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with", "Use")
     message = re.split(r"\n +\d+ \| |; following special tokens|\n<", message, maxsplit=1)[0]
     message = re.sub(r"^at [\d(): ]+failed to compile JSON schema: ", "", message)
     message = " ".join(message.split())

@@ -13,6 +13,7 @@ Raw logprobs are those before step 1, and processed ones those after step 7. A b
 the kernels are free to apply all of them early. `kernels.sampling` defines steps 6 to 8 exactly.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Literal, cast
 
@@ -30,6 +31,8 @@ from tokenmill_worker.sampling.processors import Processors
 from tokenmill_worker.sampling.slots import FailedSlot, OpenSlot, mask_words
 from tokenmill_worker.sampling.structured import GrammarCompiler
 
+logger = logging.getLogger(__name__)
+
 _FAULTS = {
     layout.INVALID_LOGITS: RowFailure("invalid_logits", "the logits hold NaN or infinity"),
     layout.NOTHING_TO_DRAW: RowFailure(
@@ -45,13 +48,25 @@ def create_sampler(
     kernels: Literal["auto", "torch"] = "auto",
     processors: Sequence[str] = (),
     max_batch: int = 32,
+    threads: int | None = None,
 ) -> Sampler:
-    chosen = TorchSampling() if kernels == "torch" else tuned_kernels(device)
+    """`threads` bounds the CPU kernels. By default they use every core that the process may."""
+    chosen = TorchSampling() if kernels == "torch" else tuned_kernels(device, threads)
     return BatchSampler(card, chosen, processors=processors, max_batch=max_batch)
 
 
-def tuned_kernels(device: Literal["cpu", "cuda"]) -> SamplingKernels:
-    return TorchSampling()
+def tuned_kernels(device: Literal["cpu", "cuda"], threads: int | None = None) -> SamplingKernels:
+    # Each compiler is slow to import, and Triton may not be installed.
+    if device == "cpu":
+        from tokenmill_worker.kernels.cpu.sampling import NumbaSampling
+
+        return NumbaSampling(threads)
+    try:
+        from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
+    except ImportError as error:
+        logger.warning("sampling with torch, since Triton cannot be imported: %s", error)
+        return TorchSampling()
+    return TritonSampling(device)
 
 
 class BatchSampler:

@@ -150,7 +150,7 @@ def _header(params: SamplingParams, choice: int, vocab_size: int) -> Words:
         reals[layout.INVERSE_TEMPERATURE] = 1 / temperature
         reals[layout.MIN_P_GAP] = temperature * math.log(min_p) if min_p > 0 else -math.inf
         words[layout.TOP_K] = params.top_k if 0 < params.top_k < vocab_size else 0
-        reals[layout.TOP_P] = min(max(params.top_p, 0), 1)
+        reals[layout.TOP_P] = _rounded_down(min(max(params.top_p, 0), 1))
     reals[layout.REPETITION_PENALTY] = max(_bounded(params.repetition_penalty), 1 / _LARGEST_FACTOR)
     reals[layout.PRESENCE_PENALTY] = _bounded(params.presence_penalty)
     reals[layout.FREQUENCY_PENALTY] = _bounded(params.frequency_penalty)
@@ -176,6 +176,12 @@ def _check_token_ids(params: SamplingParams, prompt: Sequence[int], vocab_size: 
     for name, token_ids in named.items():
         if len(token_ids) and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
             raise ValueError(f"{name} has a token that is not in the vocabulary of {vocab_size}")
+
+
+def _rounded_down(share: float) -> np.float32:
+    """The nearest float32 to 0.8 is above it, and would keep nine of ten equal tokens."""
+    nearest = np.float32(share)
+    return np.nextafter(nearest, np.float32(0)) if float(nearest) > share else nearest
 
 
 def _bounded(value: float) -> float:

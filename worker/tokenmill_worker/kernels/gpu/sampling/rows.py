@@ -1,0 +1,201 @@
+"""Passes over one row of logits, and searches within one block of registers.
+
+A *key* is an int64 that ranks a token: its logit's bits, made to sort as integers, and then its id
+reversed. A *cut* is the lowest key that survives. A *scale* is an inverse temperature.
+"""
+
+import triton
+import triton.language as tl
+
+from tokenmill_worker.kernels import sampling as layout
+
+UNIT_WEIGHT = tl.constexpr(layout.UNIT_WEIGHT)
+ID_BITS = tl.constexpr(24)
+ID_MASK = tl.constexpr((1 << 24) - 1)
+NO_CUT = tl.constexpr(-0x7F7FFFFF << 24)  # the lowest key of a finite logit
+NO_KEY = tl.constexpr(-0x7F800000 << 24)  # the lowest key of minus infinity
+HUGE = tl.constexpr(1 << 62)
+MINUS_INFINITY = tl.constexpr(float("-inf"))
+STAGES = tl.constexpr(3)  # blocks in flight: a row has one program, which must hide its own latency
+PIVOTS = tl.constexpr(16)  # two rounds split a row 256 ways, and the sums still fit in registers
+
+
+@triton.jit
+def lowest_key(values):
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) << ID_BITS
+
+
+@triton.jit
+def key_of(values, token_ids):
+    return lowest_key(values) | (token_ids ^ ID_MASK).to(tl.int64)
+
+
+@triton.jit
+def value_of(keys):
+    level = (keys >> ID_BITS).to(tl.int32)
+    magnitude = tl.abs(level).to(tl.float32, bitcast=True)
+    return tl.where(level < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def token_of(keys):
+    return (keys & ID_MASK).to(tl.int32) ^ ID_MASK
+
+
+@triton.jit
+def weight_of(values, best, scale):
+    """A scale of 0 gives every token the same weight, which turns a sum into a count."""
+    return (tl.exp(tl.maximum(values - best, -1e34) * scale) * UNIT_WEIGHT + 0.5).to(tl.int64)
+
+
+@triton.jit
+def load_logits(row, token_ids, VOCAB: tl.constexpr):
+    return tl.load(row + token_ids, mask=token_ids < VOCAB, other=MINUS_INFINITY)
+
+
+@triton.jit
+def find_leaders(row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """For each lane, the best key of the tokens `lane + n * BLOCK`. NaN counts as infinity.
+
+    The k-th best leader is a close lower bound for the k-th best token.
+    """
+    lanes = tl.arange(0, BLOCK)
+    leaders = tl.full([BLOCK], MINUS_INFINITY, tl.float32)
+    leader_ids = lanes
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+        values = load_logits(row, start + lanes, VOCAB)
+        values = tl.where(values == values, values, -MINUS_INFINITY)
+        leader_ids = tl.where(values > leaders, start + lanes, leader_ids)
+        leaders = tl.maximum(values, leaders)
+    return key_of(leaders, leader_ids)
+
+
+@triton.jit
+def weigh(row, cut, value, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The weight that survives a cut, and the number of logits above `value`."""
+    total = tl.zeros([BLOCK], tl.int64)
+    above = tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+        token_ids = start + tl.arange(0, BLOCK)
+        values = load_logits(row, token_ids, VOCAB)
+        total += tl.where(key_of(values, token_ids) >= cut, weight_of(values, best, scale), 0)
+        above += (values > value).to(tl.int32)
+    return tl.sum(total), tl.sum(above)
+
+
+@triton.jit
+def gather(row, scratch, low, high, cut, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The keys from `low` to `high` by token id, their number, and the weight that survives `cut`.
+
+    If their number exceeds BLOCK, the keys are incomplete.
+    """
+    lanes = tl.arange(0, BLOCK)
+    count = tl.zeros([], tl.int32)
+    total = tl.zeros([BLOCK], tl.int64)
+    tl.debug_barrier()  # every thread has read what the last call left in `scratch`
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+        values = load_logits(row, start + lanes, VOCAB)
+        keys = key_of(values, start + lanes)
+        total += tl.where(keys >= cut, weight_of(values, best, scale), 0)
+        inside = (keys >= low) & (keys <= high)
+        places = count + tl.cumsum(inside.to(tl.int32), 0) - 1
+        tl.store(scratch + places, keys, mask=inside & (places < BLOCK))
+        count += tl.sum(inside.to(tl.int32))
+    tl.debug_barrier()
+    return tl.load(scratch + lanes, mask=lanes < count, other=NO_KEY), count, tl.sum(total)
+
+
+@triton.jit
+def cut_block(keys, amounts, need, low, high):
+    """The highest cut that keeps `need` of the amounts, or `low` if there is not as much.
+
+    Keys below `low` are ignored. Of equal logits, the earlier in the block is kept first.
+    """
+    amounts = tl.where(keys >= low, amounts, 0)
+    levels = (keys >> ID_BITS).to(tl.int32)
+    bottom, top = low >> ID_BITS, high >> ID_BITS
+    while bottom < top:
+        middle = (bottom + top + 1) >> 1
+        kept = tl.sum(tl.where(levels >= middle.to(tl.int32), amounts, 0))
+        bottom = tl.where(kept >= need, middle, bottom)
+        top = tl.where(kept > need, top, tl.where(kept == need, middle, middle - 1))
+    tied = tl.where(levels == bottom, amounts, 0)
+    ahead = tl.sum(tl.where(levels > bottom, amounts, 0)) + tl.cumsum(tied, 0) - tied
+    survives = (levels > bottom) | ((tied > 0) & (ahead < need))
+    return tl.where(tl.sum(amounts) < need, low, tl.min(tl.where(survives, keys, HUGE)))
+
+
+@triton.jit
+def cut_row(row, scratch, need, low, high, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """`cut_block` for a whole row: narrows the range of keys until it fits in a block."""
+    above = tl.zeros([], tl.int64)
+    inside = tl.full([], HUGE, tl.int64)
+    rounds = tl.zeros([], tl.int32)
+    # No token inside weighs less than `low` does, which bounds their number without a count.
+    while (low < high) & (inside > (BLOCK - 1) * weight_of(value_of(low), best, scale)):
+        pivots = _choose_pivots(low, high, best, scale, rounds)
+        sums = _weigh_from_pivots(row, pivots, best, scale, VOCAB, BLOCK // 8)
+        enough = (sums >= need) | (pivots == low)
+        low = tl.max(tl.where(enough, pivots, low))
+        high = tl.min(tl.where(enough, high, pivots - 1))
+        above = tl.max(tl.where(enough, above, sums))
+        inside = tl.min(tl.where(enough, sums, HUGE)) - above
+        rounds += 1
+    keys, _, _ = gather(row, scratch, low, high, low, best, scale, VOCAB, BLOCK)
+    return cut_block(keys, weight_of(value_of(keys), best, scale), need - above, low, high)
+
+
+@triton.jit
+def _choose_pivots(low, high, best, scale, rounds):
+    """Even steps in value suit real logits. Even steps in key, later, end on any input."""
+    steps = tl.arange(0, PIVOTS)
+    by_key = low + (high - low + 1) * steps.to(tl.int64) // PIVOTS
+    # This far below the best, a weight rounds to nothing.
+    bottom = tl.maximum(value_of(low), best - 29.0 / tl.where(scale > 0, scale, 1.0))
+    by_value = lowest_key(bottom + (value_of(high) - bottom) / PIVOTS * steps.to(tl.float32))
+    by_value = tl.where(steps == 0, low, tl.minimum(tl.maximum(by_value, low), high))
+    return tl.where(rounds < 2, by_value, by_key)
+
+
+@triton.jit
+def _weigh_from_pivots(row, pivots, best, scale, VOCAB: tl.constexpr, LANES: tl.constexpr):
+    """The weight that would survive each pivot as the cut. A lane is one thread."""
+    sums = tl.zeros([PIVOTS, LANES], tl.int64)
+    for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=8):
+        token_ids = start + tl.arange(0, LANES)[None, :]
+        values = load_logits(row, token_ids, VOCAB)
+        kept = key_of(values, token_ids) >= pivots[:, None]
+        sums += tl.where(kept, weight_of(values, best, scale), 0)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
+def pick_in_block(keys, weights, target):
+    """The token at `target` when the weights are laid end to end."""
+    return tl.min(tl.where(tl.cumsum(weights, 0) > target, token_of(keys), ID_MASK))
+
+
+@triton.jit
+def share_of(total, fraction):
+    return tl.minimum((fraction * total.to(tl.float64)).to(tl.int64), total - 1)
+
+
+@triton.jit
+def pick_in_row(
+    row, cut, fraction, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr
+):
+    """The token at a fraction of the surviving weight: one pass finds its block."""
+    lanes, blocks = tl.arange(0, BLOCK), tl.arange(0, DEPTH)
+    totals = tl.zeros([DEPTH], tl.int64)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
+        values = load_logits(row, start + lanes, VOCAB)
+        kept = tl.where(key_of(values, start + lanes) >= cut, weight_of(values, best, scale), 0)
+        totals = tl.where(blocks * BLOCK == start, tl.sum(kept), totals)
+    target = share_of(tl.sum(totals), fraction)
+    passed = tl.cumsum(totals, 0) <= target
+    token_ids = tl.sum(passed.to(tl.int32)) * BLOCK + lanes
+    values = load_logits(row, token_ids, VOCAB)
+    keys = key_of(values, token_ids)
+    weights = tl.where(keys >= cut, weight_of(values, best, scale), 0)
+    return pick_in_block(keys, weights, target - tl.sum(tl.where(passed, totals, 0)))
