@@ -57,7 +57,7 @@ class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
     def add_norm(
         self, update: Rows, residual: Rows | None, weight: Vector_contra
     ) -> tuple[Rows, Rows]:
-        """The RMS norm of `update + residual`, which only the next matrix may read, and that sum."""
+        """The RMS norm of `update + residual`, for the next matrix alone, and that sum."""
         ...
 
     def linear(self, rows: Rows, matrix: Matrix_contra) -> Rows: ...

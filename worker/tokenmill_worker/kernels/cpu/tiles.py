@@ -90,7 +90,7 @@ def multiply(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
-        function = _define_multiply(builder.module, storage.literal_value)
+        function = define_multiply(builder.module, storage.literal_value)
         builder.call(function, [*pointers, *arguments[5:]])
 
     counts = types.int64, types.int64, types.boolean
@@ -111,7 +111,7 @@ def panel_weight(typing: Any, storage: Any, panel: Any, index: Any, column: Any)
     return types.float32(storage, panel, types.int64, types.int64), generate
 
 
-def _define_multiply(module: Any, storage: Storage) -> Any:
+def define_multiply(module: Any, storage: Storage) -> Any:
     """One loop for each number of rows, since only a fixed number of sums stays in registers."""
     kind = ir.FunctionType(ir.VoidType(), [*[_POINTER] * 4, I64, I64, ir.IntType(1)])
     function = cgutils.get_or_insert_function(module, kind, f"multiply_{storage}")

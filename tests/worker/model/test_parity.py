@@ -1,0 +1,74 @@
+"""Both kernel sets against transformers in float32."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.checkpoints import make_checkpoint
+from tests.worker.model.driver import generate_greedily, load, logits_alone, random_tokens
+
+KERNEL_SETS = ["auto", "torch"]
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+TUNED_YARN = YARN | {"beta_fast": 8, "mscale": 1.2, "mscale_all_dim": 0.7, "truncate": False}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "mistral": ("mistral", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "float16": ("qwen2", {"dtype": torch.float16}),
+    "float32": ("qwen3", {"dtype": torch.float32}),
+    "sharded": ("mistral", {"shards": 3, "sliding_window": None}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "no grouping": ("llama", {"num_key_value_heads": 6}),
+    "a group wider than a tile": ("qwen3", {"num_attention_heads": 14, "num_key_value_heads": 1}),
+    "layer types": (
+        "qwen3",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
+    "window switched off": ("qwen2", {"use_sliding_window": False}),
+    "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
+    "llama3": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 500.0}),
+    "yarn": ("qwen3", {"rope_scaling": YARN}),
+    "rope_parameters": ("mistral", {"rope_parameters": TUNED_YARN | {"rope_theta": 900.0}}),
+}
+
+
+@torch.no_grad()
+def check_against_transformers(folder, prompt, new_tokens):
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for kernels in KERNEL_SETS:
+        model = load(folder, kernels=kernels)
+        tokens, logprobs = generate_greedily(model, prompt, new_tokens)
+        expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0].log_softmax(-1)
+        assert tokens == expected[-new_tokens:].argmax(-1).tolist(), kernels
+        assert (logprobs - expected[-new_tokens:]).abs().max() < 1e-3, kernels
+        chunked = logits_alone(model, prompt, chunk=50).log_softmax(-1)
+        assert (chunked - expected[: len(prompt)]).abs().max() < 1e-3, kernels
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_tiny_checkpoint_matches_transformers(tmp_path, variant):
+    family, options = VARIANTS[variant]
+    check_against_transformers(make_checkpoint(tmp_path, family, **options), random_tokens(93), 6)
+
+
+def test_the_real_model_matches_transformers(card):
+    text = (
+        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
+        "A miller has three sacks of grain, and each sack gives twelve loaves. He sells a third of "
+        "the loaves at the market. Explain how many he keeps.<|im_end|>\n<|im_start|>assistant\n"
+    )
+    check_against_transformers(
+        card.folder, card.tokenizer.encode(text, add_special_tokens=False), 12
+    )
