@@ -12,11 +12,14 @@ from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.plugins import load_plugins
 from tokenmill.settings import ApiSettings
+from tokenmill_api.auth import Authentication, Keys
 from tokenmill_api.context import FrontEnd
 from tokenmill_api.errors import install_error_handlers
+from tokenmill_api.observe import observe
 from tokenmill_api.openapi import finish_document
 from tokenmill_api.pools import Pools
-from tokenmill_api.routes import generate, jobs, responses, system
+from tokenmill_api.quotas import Quotas
+from tokenmill_api.routes import generate, jobs, responses, system, tokenize
 from tokenmill_api.served import ServedModel
 from tokenmill_api.submit import Policy, Submitter
 
@@ -30,11 +33,14 @@ def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[
 
 
 def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
+    keys = Keys(settings.api_keys)
+    policy = _policy(settings, keys)
+
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, FrontEnd]]:
         async with Store(settings.redis_url) as store:
             pools = Pools(store, models)
-            submitter = Submitter(store, pools, _policy(settings))
+            submitter = Submitter(store, pools, policy)
             tasks = [asyncio.create_task(pool.run()) for pool in pools]
             yield {"front_end": FrontEnd(store, pools, submitter, settings.keep_alive_seconds)}
             for task in tasks:
@@ -48,15 +54,20 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
         lifespan=lifespan,
     )
     install_error_handlers(app)
-    for routes in (generate, responses, jobs, system):
+    for routes in (generate, responses, jobs, tokenize, system):
         app.include_router(routes.router)
+    app.add_middleware(Authentication, keys=keys)
+    observe(app, settings)
     finish_document(app)
     return app
 
 
-def _policy(settings: ApiSettings) -> Policy:
+def _policy(settings: ApiSettings, keys: Keys) -> Policy:
     return Policy(
         max_queued_jobs=settings.max_queued_jobs,
+        quotas=Quotas(
+            settings.tenant_max_queued_jobs, settings.tenant_tokens_per_minute, keys.tenants
+        ),
         max_attempts=settings.max_attempts,
         deadline_seconds=settings.deadline_seconds,
         retention_seconds=settings.retention_seconds,

@@ -7,7 +7,6 @@ from fastapi import Request
 
 from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
-from tokenmill.jobs import DEFAULT_TENANT
 from tokenmill_api.limits import MAX_BODY_BYTES, decode_json
 from tokenmill_api.pools import Pools
 from tokenmill_api.submit import Submitter
@@ -27,7 +26,13 @@ def front_end(request: Request) -> FrontEnd:
 
 
 def tenant_of(request: Request) -> str:
-    return DEFAULT_TENANT
+    tenant: str = request.state.tenant
+    return tenant
+
+
+def traceparent_of(request: Request) -> str:
+    """Empty unless tracing is on."""
+    return getattr(request.state, "traceparent", "")
 
 
 async def read_json(request: Request) -> dict[str, Any]:

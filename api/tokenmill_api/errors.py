@@ -22,10 +22,10 @@ def ending_response(ending: Ended, headers: Mapping[str, str]) -> Response:
     """For a blocking request whose job did not complete."""
     if ending.code in _WORTH_RETRYING:
         error = RequestError(ending.message, status=503, code=ending.code, retry_after=1)
-        return _error_response(error, headers)
+        return error_response(error, headers)
     error = RequestError(ending.message, status=_STATUS_OF_ENDING[ending.status], code=ending.code)
     # The fleet has done its own retrying. A job that kills workers must not be sent again.
-    return _error_response(error, {**headers, **_NO_RETRY})
+    return error_response(error, {**headers, **_NO_RETRY})
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -36,7 +36,7 @@ def install_error_handlers(app: FastAPI) -> None:
 
 async def _handle(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else None
-    return _error_response(_explain(request, error), headers or {})
+    return error_response(_explain(request, error), headers or {})
 
 
 def _explain(request: Request, error: Exception) -> RequestError:
@@ -62,7 +62,7 @@ def _explain(request: Request, error: Exception) -> RequestError:
             return RequestError("The server met an error, which is in its log.", status=500)
 
 
-def _error_response(error: RequestError, headers: Mapping[str, str]) -> Response:
+def error_response(error: RequestError, headers: Mapping[str, str]) -> Response:
     if error.retry_after is not None:
         headers = {**headers, "retry-after": str(error.retry_after)}
     elif error.status == 409:  # the OpenAI SDK would retry it

@@ -1,6 +1,7 @@
 """`tokenmill api`: takes the port, checks the store, reads the models and serves."""
 
 import gc
+import ipaddress
 import logging
 import resource
 import signal
@@ -27,6 +28,7 @@ def run(settings: ApiSettings) -> None:
     """Blocks until SIGTERM or SIGINT."""
     configure_logging(settings.log_level)
     with bind(settings.host, settings.port) as listener:
+        _check_exposure(listener, settings)
         check_store(settings.redis_url)
         models = open_models(settings.model, settings.logits_processor)
         config = uvicorn.Config(
@@ -61,6 +63,15 @@ def bind(host: str, port: int) -> socket.socket:
         listener.close()
         raise StartupError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     return listener
+
+
+def _check_exposure(listener: socket.socket, settings: ApiSettings) -> None:
+    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not (is_local or settings.api_keys or settings.allow_anonymous):
+        raise StartupError(
+            f"--host {settings.host} lets other machines in, and no keys are set: "
+            "set TOKENMILL_API_KEYS=tenant:key, or pass --allow-anonymous"
+        )
 
 
 def _allow_many_connections() -> None:

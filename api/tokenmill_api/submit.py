@@ -4,14 +4,14 @@ import asyncio
 import hashlib
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from tokenmill.broker.idempotency import KeyConflict, find_job_id, reserve_job_id
 from tokenmill.broker.keys import idempotency_key
-from tokenmill.broker.producer import Terms
+from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job, Lane, new_job_id
@@ -19,6 +19,7 @@ from tokenmill_api.dialects.base import Request
 from tokenmill_api.endpoints import DIALECTS
 from tokenmill_api.history import load_history
 from tokenmill_api.pools import Pools
+from tokenmill_api.quotas import Quotas
 from tokenmill_api.replies import Reply
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
@@ -36,6 +37,7 @@ class Policy:
     deadline_seconds: float
     retention_seconds: float
     foreground_retention_seconds: float
+    quotas: Quotas
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,6 +49,7 @@ class Submission:
     """By default, the one that the request asks for."""
     idempotency_key: str | None = None
     deadline_seconds: float | None = None
+    traceparent: str = ""
 
 
 class Submitter:
@@ -107,6 +110,7 @@ class Submitter:
             tenant=submission.tenant,
             cache_salt=prepared.cache_salt,
             created_at=time.time(),
+            traceparent=submission.traceparent,
         )
         return Reply(pool, submission.url, job, prepared.view)
 
@@ -129,20 +133,18 @@ class Submitter:
         )
 
     async def _enqueue(self, reply: Reply, terms: Terms) -> Reply:
-        outcome = await _submit_patiently(reply, terms)
-        if outcome == "full":
-            raise RequestError(
-                f"The {reply.job.lane} queue of this model is full, at {terms.max_queued} jobs.",
-                status=429,
-                code="queue_full",
-                retry_after=2,
-            )
-        if outcome == "exists":  # an equal request won the race, and its seed is the one in use
-            return await Reply.load(reply.pool, reply.job.id) or reply
-        return reply
+        quotas, job = self.policy.quotas, reply.job
+        others = [pool.producer for pool in self._pools if pool is not reply.pool]
+        terms = replace(terms, quota=await quotas.left_for(job, others))
+        try:
+            is_new = await _submit_patiently(reply, terms)
+        except Refused as refusal:
+            raise quotas.explain(refusal, job) from None
+        # If an equal request won the race, its seed is the one in use.
+        return reply if is_new else await Reply.load(reply.pool, job.id) or reply
 
 
-async def _submit_patiently(reply: Reply, terms: Terms) -> str:
+async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     """Submitting twice is safe, and tells whether a try whose reply was lost took effect."""
     for delay in _RESUBMIT_DELAYS:
         try:

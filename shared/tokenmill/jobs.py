@@ -64,6 +64,8 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     """Jobs share cached prefixes only when both their tenant and their salt are equal."""
     created_at: float = 0.0
+    traceparent: str = ""
+    """The W3C trace context that the worker's spans continue."""
     version: int = FORMAT_VERSION
 
     @property

@@ -39,6 +39,12 @@ class ProcessSettings(BaseSettings):
     """The store: a redis://, rediss://, unix://, redis+sentinel:// or redis+cluster:// URL."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to show."""
+    log_format: Literal["text", "json"] = "text"
+    """Lines for people, or one JSON object a line."""
+    summary_seconds: float = Field(10, ge=0)
+    """How often a busy process logs its throughput and latency. 0 is never."""
+    otlp_endpoint: str | None = None
+    """Send OpenTelemetry traces to this OTLP/HTTP collector. Needs the `tracing` extra."""
 
 
 class ApiSettings(ProcessSettings):
@@ -52,6 +58,14 @@ class ApiSettings(ProcessSettings):
     """Where to keep data on this machine."""
     logits_processor: Names = []
     """An installed logits processor that requests may use. Repeatable."""
+    api_keys: Names = Field([], repr=False)
+    """TENANT:KEY, repeatable. Prefer the variable, since other users can see a flag."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback although no keys are set."""
+    tenant_max_queued_jobs: Names = []
+    """Unfinished jobs that a tenant may have: N for every tenant, or TENANT:N. Repeatable."""
+    tenant_tokens_per_minute: Names = []
+    """Prompt and output tokens that a tenant may use: N or TENANT:N. Repeatable."""
     max_queued_jobs: int = Field(1_000_000, ge=1)
     """Unfinished jobs in one lane of one model, past which requests get 429."""
     max_attempts: int = Field(3, ge=2)

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request, Response
 
 from tokenmill.jobs import Status
-from tokenmill_api.context import front_end, read_json, tenant_of
+from tokenmill_api.context import front_end, read_json, tenant_of, traceparent_of
 from tokenmill_api.endpoints import DIALECTS
 from tokenmill_api.errors import ending_response
 from tokenmill_api.openapi import json_body
@@ -28,6 +28,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
         body=await read_json(request),
         tenant=tenant_of(request),
         idempotency_key=idempotency_key,
+        traceparent=traceparent_of(request),
     )
     parsed, reply = await parts.submitter.submit(submission)
     job_id = reply.job.id

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tokenmill.broker.producer import JobState
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Lane, Status, pool_of
-from tokenmill_api.context import front_end, read_json, tenant_of
+from tokenmill_api.context import front_end, read_json, tenant_of, traceparent_of
 from tokenmill_api.endpoints import DIALECTS
 from tokenmill_api.openapi import json_body
 from tokenmill_api.pools import Pool
@@ -47,6 +47,7 @@ async def submit_job(request: Request, idempotency_key: IdempotencyKey = None) -
             tenant=tenant_of(request),
             lane=Lane.BACKGROUND,
             idempotency_key=idempotency_key,
+            traceparent=traceparent_of(request),
             deadline_seconds=asked.deadline_seconds,
         )
     )

@@ -2,8 +2,7 @@
 
 import asyncio
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -13,6 +12,25 @@ from tokenmill.broker.store import Store
 from tokenmill.jobs import FORMAT_VERSION, Job, Lane, Status, pool_of
 
 _SWEEP_LIMIT = 256
+
+
+class Quota(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a tenant may have in one pool. None is no limit."""
+
+    jobs: int | None = None
+    """Unfinished at one time."""
+    tokens: int | None = None
+    """In any minute. A prompt counts when it is submitted, and output as it is logged."""
+
+
+class Refused(Exception):
+    """A limit keeps a job out: `queue_full`, `too_many_jobs` or `too_many_tokens`."""
+
+    def __init__(self, reason: str, wait_seconds: int) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.wait_seconds = wait_seconds
+        """0 if it cannot be known."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +45,7 @@ class Terms:
     idempotency_key: str = ""
     """The Redis key to delete along with the job."""
     max_queued: int = 1_000_000
+    quota: Quota = field(default_factory=Quota)
     max_attempts: int = 3
     deadline_seconds: float = 3600
     retention_seconds: float = 3600
@@ -70,7 +89,8 @@ class Producer:
         self._store = store
         self.pool = pool
 
-    async def submit(self, job: Job, terms: Terms) -> Literal["created", "exists", "full"]:
+    async def submit(self, job: Job, terms: Terms) -> bool:
+        """False if a job of this id exists already. Raises Refused past a limit."""
         if pool_of(job.id) != self.pool:
             raise ValueError(f"{job.id} does not belong to pool {self.pool}")
         footprint = Footprint.of(job)
@@ -83,6 +103,8 @@ class Producer:
             "choices": job.num_choices,
             "least_tokens": footprint.least_tokens,
             "most_tokens": footprint.most_tokens,
+            "prompt_tokens": sum(map(len, job.prompts)),
+            "quota": terms.quota,
             "url": terms.url,
             "stored": terms.stored,
             "idempotency_key": terms.idempotency_key,
@@ -92,11 +114,17 @@ class Producer:
             "retention_ms": math.ceil(terms.retention_seconds * 1000),
         }
         encode = msgspec.json.encode
-        reply = await self._store.run(
+        outcome, wait_seconds = await self._store.run(
             "submit", self.pool, encode(described), encode(job), terms.view
         )
-        outcome: Literal["created", "exists", "full"] = reply.decode()
-        return outcome
+        if outcome not in (b"created", b"exists"):
+            raise Refused(outcome.decode(), wait_seconds)
+        return bool(outcome == b"created")
+
+    async def quota_used(self, tenant: str) -> tuple[int, int]:
+        """A tenant's unfinished jobs, and its tokens of the last minute."""
+        jobs, tokens = await self._store.run("read_quota", self.pool, tenant)
+        return jobs, tokens
 
     async def state(self, job_id: str) -> JobState | None:
         values = await self._store.command("HMGET", self._job_key(job_id), *_STATE_FIELDS)

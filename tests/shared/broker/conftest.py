@@ -43,7 +43,7 @@ class Broker:
 
     async def submit(self, *, lane=Lane.INTERACTIVE, tenant="default", prompt=(1, 2), **terms):
         job = new_job(lane=lane, tenant=tenant, prompt=prompt)
-        assert await self.producer.submit(job, Terms(**terms)) == "created"
+        assert await self.producer.submit(job, Terms(**terms))
         return job.id
 
     def worker(self, name="a", *, lease_seconds=60, weights="w", fingerprint="f"):

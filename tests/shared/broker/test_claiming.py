@@ -4,11 +4,13 @@ import asyncio
 import re
 from importlib.resources import files
 
-from tests.shared.broker.conftest import COMPLETED, POOL, new_job
+import pytest
+
+from tests.shared.broker.conftest import COMPLETED, POOL
 from tokenmill.broker.consumer import Room
 from tokenmill.broker.fleet import read_pool
 from tokenmill.broker.keys import Kind, pool_key
-from tokenmill.broker.producer import Terms
+from tokenmill.broker.producer import Refused
 from tokenmill.jobs import Lane, Status
 
 
@@ -67,7 +69,8 @@ async def test_an_empty_worker_claims_a_job_that_can_never_fit(broker):
 
 async def test_a_lane_has_a_limit_of_its_own(broker):
     await broker.submit(max_queued=1)
-    assert await broker.producer.submit(new_job(), Terms(max_queued=1)) == "full"
+    with pytest.raises(Refused, match="queue_full"):
+        await broker.submit(max_queued=1)
     await broker.submit(lane=Lane.BATCH, max_queued=1)
 
 

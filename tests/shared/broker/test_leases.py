@@ -36,7 +36,7 @@ async def test_a_job_comes_out_as_it_went_in(broker):
 
 async def test_submitting_twice_queues_once(broker):
     job = new_job()
-    assert [await broker.producer.submit(job, Terms()) for _ in "12"] == ["created", "exists"]
+    assert [await broker.producer.submit(job, Terms()) for _ in "12"] == [True, False]
     assert len(await broker.worker().claim(8)) == 1
 
 

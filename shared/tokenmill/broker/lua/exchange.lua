@@ -6,6 +6,7 @@
 -- include pool
 -- include lifecycle
 -- include claim
+-- include quota
 
 local request = cjson.decode(ARGV[1])
 local worker = request.worker
@@ -14,6 +15,7 @@ local function save_progress(job, generated_tokens, finished_choices)
   local hash = key('job', job.id)
   redis.call('HSET', hash, 'length', job.length, 'mark', job.mark,
     'generated_tokens', generated_tokens, 'finished_choices', finished_choices)
+  if job.metered_tenant then charge(job.metered_tenant, generated_tokens - job.generated_tokens) end
   local before = job.generated_tokens + job.finished_choices
   if job.progressed == '0' and generated_tokens + finished_choices > before then
     redis.call('HSET', hash, 'progressed', 1, 'strikes', 0, 'affinity', request.bound_affinity)
@@ -24,7 +26,7 @@ end
 -- Returns the job if the worker still holds it afterwards.
 local function write(id, lease, length_before, events, generated_tokens, finished_choices, ending)
   local job = read_job(id, 'lease', 'lane', 'entry', 'length', 'mark', 'progressed',
-    'generated_tokens', 'finished_choices')
+    'generated_tokens', 'finished_choices', 'metered_tenant')
   if job.lease ~= lease then return nil end
   -- Above 0, the reply to an earlier try was lost. Below 0, the store has lost the log's tail.
   local repeats = job.length - length_before

@@ -72,6 +72,7 @@ local function end_job(id, status, code, message)
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
   redis.call('XDEL', key('queue', job.lane), job.entry)
+  redis.call('SREM', key('unfinished', job.tenant), id)
   redis.call('HDEL', key('job', id), 'lease')
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
