@@ -1,4 +1,3 @@
-import signal
 import sys
 
 import psutil
@@ -40,7 +39,7 @@ def test_a_proven_child_restarts_after_ever_longer_pauses(supervise, caplog):
     child = supervise(shell("exit 3"), is_proven=True)
     tend_until(child, lambda: caplog.text.count("restarting") == 2)
     assert [message for message in caplog.messages if "restarting" in message] == [
-        f"restarting the part in {pause} s: the part exited with status 3" for pause in (0.25, 0.5)
+        f"restarting the part in {pause} s: it exited with status 3" for pause in (0.25, 0.5)
     ]
 
 
@@ -57,9 +56,10 @@ def test_a_logged_child_that_cannot_start_gives_its_last_line(supervise, tmp_pat
         tend_until(child, lambda: False)
 
 
-def test_a_child_that_is_killed_while_starting_gets_three_tries(supervise, tmp_path):
-    child = supervise(shell('echo >> "$STARTS"; kill -9 $$'), variables={"STARTS": f"{tmp_path}/n"})
-    with pytest.raises(StartupError, match=f"ended by signal {int(signal.SIGKILL)}"):
+@pytest.mark.parametrize(("end", "cause"), [("kill -9 $$", "by signal 9"), ("exit 1", "status 1")])
+def test_a_child_that_crashes_while_starting_gets_three_tries(supervise, tmp_path, end, cause):
+    child = supervise(shell(f'echo >> "$STARTS"; {end}'), variables={"STARTS": f"{tmp_path}/n"})
+    with pytest.raises(StartupError, match=cause):
         tend_until(child, lambda: False)
     assert (tmp_path / "n").read_text() == "\n" * 3
 

@@ -24,7 +24,7 @@ _LAUNCHER = Path(__file__).with_name("launch.py")
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 30.0
 _HEALTHY_RUN_SECONDS = 60.0
-_KILLED_STARTS = 3
+_CRASHED_STARTS = 3
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Child:
     def __init__(self, service: Service, *, is_proven: bool = False) -> None:
         self.service = service
         self.is_proven = is_proven
-        """Set once the service has been seen to work. Until then a failure is final."""
+        """Set once the service has been seen to work. Until then, failing to start is final."""
         self.cores: Sequence[int] = ()
         """Where the next process starts. Empty for anywhere."""
         self._process: subprocess.Popen[bytes] | None = None
@@ -86,7 +86,7 @@ class Child:
             if not self.is_stopping and now >= self._starts_at:
                 self._start(now)
         elif (status := self._process.poll()) is not None:
-            cause = self._clean_up() or self._describe_exit(status)
+            cause = self._clean_up() or self._logged_cause(status)
             if not self.is_stopping:
                 self._plan_restart(status, cause, now)
         elif self._killed_at is not None and now >= self._killed_at:
@@ -136,22 +136,27 @@ class Child:
             cause_file.seek(0)
             return cause_file.read().decode(errors="replace")
 
-    def _plan_restart(self, status: int, cause: str, now: float) -> None:
+    def _logged_cause(self, status: int) -> str | None:
+        if status <= 0 or self.service.log is None:
+            return None
+        last_line = self.service.log.read_text(errors="replace").strip().splitlines()[-1:]
+        return ": ".join([f"{self.service.name} {_describe_exit(status)}", *last_line])
+
+    def _plan_restart(self, status: int, stated_cause: str | None, now: float) -> None:
+        name = self.service.name
         was_healthy = now - self._starts_at >= _HEALTHY_RUN_SECONDS and self.is_proven
         self._failures = 1 if was_healthy else self._failures + 1
-        # A signal comes from outside, so it says little about the next attempt.
-        if not self.is_proven and (status > 0 or self._failures >= _KILLED_STARTS):
-            raise StartupError(cause)
+        # A crash may come from outside or from one job, so it says little about the next attempt.
+        if not self.is_proven and (stated_cause or self._failures >= _CRASHED_STARTS):
+            raise StartupError(stated_cause or f"{name} {_describe_exit(status)}")
         pause = backoff_seconds(self._failures)
         self._starts_at = now + pause
-        logger.warning("restarting %s in %g s: %s", self.service.name, pause, cause)
+        cause = stated_cause or f"it {_describe_exit(status)}"
+        logger.warning("restarting %s in %g s: %s", name, pause, cause)
 
-    def _describe_exit(self, status: int) -> str:
-        if status < 0:
-            return f"{self.service.name} was ended by signal {-status}"
-        log = self.service.log
-        last_words = log.read_text(errors="replace").strip().splitlines()[-1:] if log else []
-        return ": ".join([f"{self.service.name} exited with status {status}", *last_words])
+
+def _describe_exit(status: int) -> str:
+    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
 
 
 async def stop_together(children: Collection[Child]) -> None:

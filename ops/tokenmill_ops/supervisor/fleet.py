@@ -19,7 +19,7 @@ from tokenmill_ops.supervisor.pool import WorkerPool
 
 _TEND_SECONDS = 0.1
 _OBSERVE_SECONDS = 0.2
-_PROGRESS_SECONDS = 5.0
+_PROGRESS_SECONDS = 10.0
 _READY_TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 logger = logging.getLogger(__name__)
@@ -134,6 +134,8 @@ class _Fleet:
             while awaited := await self._not_yet_ready(session):
                 if (now := time.monotonic()) - reported_at >= _PROGRESS_SECONDS:
                     logger.info("after %.0f s, still waiting for %s", now - started_at, awaited)
+                    if reported_at == started_at:
+                        logger.info("the first start compiles the kernels; later ones are quicker")
                     reported_at = now
                 await asyncio.sleep(_TEND_SECONDS)
         on_ready()

@@ -2,8 +2,15 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from huggingface_hub.utils.tqdm import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+)
 
 from tokenmill.catalog import open_model, split_model
 from tokenmill.errors import StartupError
@@ -31,7 +38,8 @@ def check_names(models: Sequence[str]) -> None:
 
 def check_model(model: str) -> bool:
     """Reads everything but the weights. Returns whether the model has a chat template."""
-    return bool(open_model(model).tokenizer_config.get("chat_template"))
+    with _no_progress_bars():  # these files are small
+        return bool(open_model(model).tokenizer_config.get("chat_template"))
 
 
 def download_weights(model: str) -> None:
@@ -40,3 +48,14 @@ def download_weights(model: str) -> None:
     if not Path(source).is_dir():
         logger.info("downloading the weights of %s, unless they are cached", source)
         open_model(model, weights=True)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()
