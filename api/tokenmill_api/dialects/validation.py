@@ -53,11 +53,10 @@ class _RefusedError(ValueError):
 
 
 def _explain(error: ValidationError, body: dict[str, Any]) -> RequestError:
-    """Of a union's branches, the one that read furthest into the value is the one meant."""
     faults = [(_path(fault, body), fault) for fault in error.errors(include_url=False)]
     path, fault = max(
         (entry for entry in faults if entry[0][:1] == faults[0][0][:1]),
-        key=lambda entry: (len(entry[0]), not entry[1]["type"].endswith("_type")),
+        key=lambda entry: _relevance(*entry),
     )
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, _RefusedError):
@@ -74,6 +73,11 @@ def _explain(error: ValidationError, body: dict[str, Any]) -> RequestError:
             "invalid_value",
         )
     return RequestError(message, param=spell_path(path[:1]) or None, code=code)
+
+
+def _relevance(path: list[str | int], fault: ErrorDetails) -> tuple[bool, int, bool]:
+    """Of a union's branches, the one meant is the one that read furthest into the value."""
+    return fault["type"] == "too_long", len(path), not fault["type"].endswith("_type")
 
 
 def _path(fault: ErrorDetails, value: Any) -> list[str | int]:
