@@ -35,8 +35,8 @@ def test_the_cpu_kernels_match_their_twins(tmp_path, family, storage):
     dtype, quantize = STORAGES[storage]
     folder = make_checkpoint(tmp_path, family, dtype=dtype)
     tuned, twin = (load(folder, kernels=name, quantize=quantize) for name in ("auto", "torch"))
-    # The twin has int8's weights, but does not round its activations to 16 bits.
-    tolerance = 5e-3 if quantize else 1e-4
+    # The twin has int8's weights, but rounds neither activations nor the cache to 16 bits.
+    tolerance = 3e-2 if quantize else 1e-4
     torch.testing.assert_close(mixed_logits(tuned), mixed_logits(twin), rtol=0, atol=tolerance)
 
 

@@ -8,11 +8,11 @@ takes a plain softmax. An online softmax would round differently wherever the ti
 import math
 from typing import Any, NamedTuple
 
+from tokenmill_worker.kernels.cpu.cache import KEYS, VALUES, cached, multiply_cached, skip
 from tokenmill_worker.kernels.cpu.jit import inline
 from tokenmill_worker.kernels.cpu.layout import BLOCK_SIZE
-from tokenmill_worker.kernels.cpu.memory import Floats, Integers, advance
-from tokenmill_worker.kernels.cpu.rotary import KEYS, VALUES, cached
-from tokenmill_worker.kernels.cpu.tiles import PANEL, TILE_ROWS, multiply, place, whole_spans
+from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, Integers, advance
+from tokenmill_worker.kernels.cpu.tiles import PANEL, TILE_ROWS, place, whole_spans
 from tokenmill_worker.kernels.cpu.vectors import (
     LANES,
     exp,
@@ -31,7 +31,8 @@ from tokenmill_worker.kernels.cpu.vectors import (
 
 class AttentionArguments(NamedTuple):
     qkv: Floats  # [tokens, num_heads + 2 * num_kv_heads, head_dim]
-    cache: Floats
+    cache: Bytes
+    item_bytes: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -137,8 +138,8 @@ def _score(given: Any, tile: Any, blocks: tuple[int, int], queries: Any, scores:
         for slot in range(0, BLOCK_SIZE, PANEL):
             target = advance(scores, place(0, block * BLOCK_SIZE + slot))
             at = slot * given.head_dim
-            panel, ahead = advance(keys, at), advance(following, at)
-            multiply("float32", target, queries, panel, ahead, tile.rows, given.head_dim, False)
+            panel, ahead = skip(given, keys, at), skip(given, following, at)
+            multiply_cached(given, target, queries, panel, ahead, tile.rows, given.head_dim, False)
 
 
 @inline
@@ -182,9 +183,9 @@ def _mix_values(given: Any, tile: Any, blocks: tuple[int, int], scores: Any, mix
                 weights = advance(scores, place(row, block * BLOCK_SIZE + start))
                 for at in range(0, given.head_dim, PANEL):
                     index = at * BLOCK_SIZE + start * PANEL
-                    panel, ahead = advance(values, index), advance(following, index)
+                    panel, ahead = skip(given, values, index), skip(given, following, index)
                     target = advance(mixed, place(row, at))
-                    multiply("float32", target, weights, panel, ahead, rows, end - start, True)
+                    multiply_cached(given, target, weights, panel, ahead, rows, end - start, True)
             row += rows
 
 

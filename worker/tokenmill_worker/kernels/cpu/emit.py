@@ -53,5 +53,8 @@ def write(builder: Any, value: Any, pointer: Any, size: Any = 0) -> None:
 
 
 def prefetch(builder: Any, pointer: Any) -> None:
-    """Asks for a line of data to read soon. A bad address does no harm."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    """Fetches a line into the L2 cache, which has more requests in flight than the L1 can.
+
+    A bad address does no harm.
+    """
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from tokenmill_worker.kernels.cpu.cache import cache_dtype
 from tokenmill_worker.kernels.cpu.layout import BLOCK_SIZE, lay_out
 from tokenmill_worker.kernels.cpu.memory import Arena
 from tokenmill_worker.kernels.cpu.packing import Panels, pack
@@ -30,12 +31,12 @@ class CpuKernels:
         self._threads = threads
         self._int8 = int8
         self._max_step_tokens = max_step_tokens
-        self._head_floats = geometry.head_dim + -geometry.head_dim % SPAN
+        self._head_items = geometry.head_dim + -geometry.head_dim % SPAN
         self._arena = Arena()
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return self._geometry.num_kv_heads * 2 * self._head_floats * 4
+        return self._geometry.num_kv_heads * 2 * self._head_items * cache_dtype(self._int8).itemsize
 
     def pack_matrix(self, projection: Projection) -> Panels:
         return pack(self._arena, [projection], self._int8)
@@ -49,9 +50,8 @@ class CpuKernels:
         return packed
 
     def new_cache(self, num_blocks: int) -> Array:
-        """In the layout that `rotary` describes."""
-        shape = num_blocks, self._geometry.num_kv_heads, 2, BLOCK_SIZE * self._head_floats
-        return self._arena.zeros(shape, np.float32)
+        shape = num_blocks, self._geometry.num_kv_heads, 2, BLOCK_SIZE * self._head_items
+        return self._arena.zeros(shape, cache_dtype(self._int8))
 
     def bind(self, decoder: CpuDecoder) -> Callable[[Batch], torch.Tensor]:
         team = Team(self._threads)

@@ -3,12 +3,15 @@
 import hashlib
 import inspect
 import re
+import zlib
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numba
+
+from tokenmill_worker.kernels.cpu.processor import FORM
 
 _SIBLING_IMPORT = re.compile(rf"^from {re.escape(__package__ or '')}\.(\w+) import", re.MULTILINE)
 
@@ -32,8 +35,10 @@ def callback(signature: Any, function: Callable[..., Any]) -> Any:
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
     # Numba notices a change only in the function's own file. The name is part of the cache key,
     # so a digest in it keeps an upgrade from running stale code out of an imported file.
+    # Variants get a name each too: processes that add to one index at once can mix up its entries.
     digest = _sources_digest(Path(inspect.getfile(function)))
-    function.__qualname__ = f"{function.__name__}_{digest}"
+    variant = zlib.crc32(repr([cell.cell_contents for cell in function.__closure__ or ()]).encode())
+    function.__qualname__ = f"{function.__name__}_{FORM.name}_{variant:x}_{digest}"
     try:
         return decorator(cache=True)(function)
     except RuntimeError:  # no folder that could hold the cache is writable

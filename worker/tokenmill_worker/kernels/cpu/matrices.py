@@ -19,7 +19,7 @@ from tokenmill_worker.kernels.cpu.tiles import (
 from tokenmill_worker.kernels.cpu.vectors import LANES, exp, fma, load, splat, store_some
 
 # About what one core reads while a request to main memory is on its way.
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 1024
 
 
 class LinearArguments(NamedTuple):
@@ -65,6 +65,7 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
                 count = min(rows - row, TILE_ROWS)
                 left = advance(given.tiles, row * whole_spans(given.inputs))
                 multiply(storage, scratch, left, panel, ahead, count, given.inputs, False)
+                ahead = advance(panel, given.panel_bytes)  # this panel is in the cache now
                 for within in range(count):
                     _write_outputs(given, row + within, index, advance(scratch, within * SPAN))
 

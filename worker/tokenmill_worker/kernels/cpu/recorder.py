@@ -14,7 +14,7 @@ from tokenmill_worker.kernels.cpu.program import Stage
 from tokenmill_worker.kernels.cpu.tiles import SPAN, TILE_ROWS
 from tokenmill_worker.kernels.interface import Geometry
 
-Array: TypeAlias = npt.NDArray[np.float32]
+Array: TypeAlias = npt.NDArray[np.floating[Any]]
 
 _NO_WINDOW = 2**31
 
@@ -82,9 +82,9 @@ class Recorder:
     def rotate_and_cache(self, qkv: Rows, cache: Array, norms: tuple[Array, Array] | None) -> Rows:
         self.num_blocks = len(cache)
         weights: tuple[Any, Any] = norms or (0, 0)
-        epsilon = self._geometry.norm_epsilon
+        described, epsilon = (cache, cache.itemsize, *self._heads), self._geometry.norm_epsilon
         arguments = rotary.RotateArguments(
-            qkv.content, self._turns, cache, *self._heads, norms is not None, *weights, epsilon
+            qkv.content, self._turns, *described, norms is not None, *weights, epsilon
         )
         self.stages.append(Stage(rotary.rotate_and_cache, arguments, Unit.TOKEN))
         return qkv
@@ -93,7 +93,7 @@ class Recorder:
         heads, kv_heads, head_dim = self._heads
         target = self._buffer("attend", heads * head_dim)
         arguments = attention.AttentionArguments(
-            queries.content, cache, *self._heads, window or _NO_WINDOW, target
+            queries.content, cache, cache.itemsize, *self._heads, window or _NO_WINDOW, target
         )
         self.stages.append(
             Stage(attention.attend, arguments, Unit.QUERY_TILE, kv_heads, even=False)

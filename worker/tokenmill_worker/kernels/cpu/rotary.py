@@ -1,25 +1,16 @@
-"""Stages for RoPE and the write to the KV cache.
-
-A layer's cache is [block, kv head, keys or values, BLOCK_SIZE * whole_spans(head_dim)]. Both
-parts are float32 panels, ready for `multiply`:
-
-    keys     [position // PANEL, dimension, position % PANEL]
-    values   [dimension // PANEL, position, dimension % PANEL]
-"""
+"""Stages for RoPE and the write to the KV cache."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill_worker.kernels.cpu.cache import KEYS, VALUES, cached, write_key, write_value
 from tokenmill_worker.kernels.cpu.jit import inline
 from tokenmill_worker.kernels.cpu.layout import BLOCK_SIZE
-from tokenmill_worker.kernels.cpu.memory import Floats, advance
+from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, advance
 from tokenmill_worker.kernels.cpu.operands import rms_norm
-from tokenmill_worker.kernels.cpu.tiles import PANEL, whole_spans
-from tokenmill_worker.kernels.cpu.vectors import LANES, load_some, store, store_some
-
-KEYS, VALUES = 0, 1
+from tokenmill_worker.kernels.cpu.vectors import LANES, load_some, store_some
 
 
 class AngleArguments(NamedTuple):
@@ -32,7 +23,8 @@ class AngleArguments(NamedTuple):
 class RotateArguments(NamedTuple):
     qkv: Floats  # [tokens, num_heads + 2 * num_kv_heads, head_dim], changed in place
     turns: Floats
-    cache: Floats
+    cache: Bytes
+    item_bytes: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -71,15 +63,8 @@ def rotate_and_cache(arguments: Any, layout: Any, scratch: Any, first: int, last
         for index in range(kv_heads):
             key = advance(row, (heads + index) * head_dim)
             value = advance(key, kv_heads * head_dim)
-            _write_key(cached(given, block, index, KEYS), slot, key, head_dim)
-            _write_value(cached(given, block, index, VALUES), slot, value, head_dim)
-
-
-@inline
-def cached(given: Any, block: int, kv_head: int, part: int) -> Any:
-    """Where a block has one head's keys or values."""
-    index = (block * given.num_kv_heads + kv_head) * 2 + part
-    return advance(given.cache, index * BLOCK_SIZE * whole_spans(given.head_dim))
+            write_key(given, cached(given, block, index, KEYS), slot, key)
+            write_value(given, cached(given, block, index, VALUES), slot, value)
 
 
 @inline
@@ -90,17 +75,3 @@ def _rotate(head: Any, turns: Any, half: int) -> None:
         low, high = load_some(head, at, count, 0.0), load_some(head, half + at, count, 0.0)
         store_some(head, at, count, low * cos - high * sin)
         store_some(head, half + at, count, high * cos + low * sin)
-
-
-@inline
-def _write_key(keys: Any, slot: int, key: Any, head_dim: int) -> None:
-    column = advance(keys, slot // PANEL * PANEL * head_dim + slot % PANEL)
-    for at in range(head_dim):
-        column[at * PANEL] = key[at]
-
-
-@inline
-def _write_value(values: Any, slot: int, value: Any, head_dim: int) -> None:
-    for at in range(0, head_dim, LANES):
-        index = (at // PANEL * BLOCK_SIZE + slot) * PANEL + at % PANEL
-        store(values, index, load_some(value, at, head_dim - at, 0.0))

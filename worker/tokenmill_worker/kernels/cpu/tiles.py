@@ -49,9 +49,9 @@ PANEL = 2 * LANES
 # Columns that lie together in tile order. As the KV block size and the int8 group too, it makes
 # a block of keys whole panels, and gives a span one scale.
 SPAN = 32
+INT8_SPAN_BYTES = SPAN * PANEL + 2 * PANEL
 
 _CACHE_LINE = 64
-_INT8_SPAN_BYTES = SPAN * PANEL + 2 * PANEL
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 _POINTER = I8.as_pointer()
@@ -166,7 +166,7 @@ def _emit_int8_loop(
     dots = [cgutils.alloca_once(builder, _WORDS) for _ in totals]
     spans = builder.udiv(builder.add(depth, I64(SPAN - 1)), I64(SPAN))
     with cgutils.for_range(builder, spans) as span:
-        passed = builder.mul(span.index, I64(_INT8_SPAN_BYTES))
+        passed = builder.mul(span.index, I64(INT8_SPAN_BYTES))
         values, coming = offset(builder, panel, passed), offset(builder, ahead, passed)
         inputs = offset(builder, left, builder.mul(span.index, I64(2 * SPAN * TILE_ROWS)))
         for dot in dots:
@@ -219,7 +219,7 @@ def _widen(builder: Any, storage: Storage, row: Any) -> list[Any]:
 
 
 def _int8_weight(builder: Any, panel: Any, index: Any, column: Any) -> Any:
-    span = builder.mul(builder.udiv(index, I64(SPAN)), I64(_INT8_SPAN_BYTES))
+    span = builder.mul(builder.udiv(index, I64(SPAN)), I64(INT8_SPAN_BYTES))
     values = offset(builder, panel, span)
     pair = builder.mul(builder.and_(index, I64(SPAN - 2)), I64(PANEL))
     within = builder.add(builder.mul(column, I64(2)), builder.and_(index, I64(1)))
