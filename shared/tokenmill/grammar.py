@@ -2,7 +2,9 @@
 
 import json
 import re
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +19,12 @@ from tokenmill.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LONGEST_CAUSE = 400
+
+# llguidance recurses along references and brackets, and a chain that overflows the stack kills
+# the process. Each level opens a bracket or takes a line, so bounding those bounds the depth.
+MAX_PARTS = 20_000
+_STACK_BYTES = MAX_PARTS * 16_384  # address space: only a deep grammar touches much of it
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarError(ValueError):
@@ -43,7 +51,7 @@ def regex_grammar(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which llguidance would drop in silence
         raise GrammarError("the pattern ends in a lone backslash")
     try:
-        return _from_lark(f"start: /{regex_to_lark(pattern)}/" if pattern else 'start: ""')
+        return _from_lark(f"start: /{regex_to_lark(pattern, 'd')}/" if pattern else 'start: ""')
     except UnicodeError as error:
         raise GrammarError("the pattern is not valid Unicode") from error
 
@@ -85,6 +93,19 @@ class GrammarChecker:
 
     def compile(self, grammar: str) -> LLMatcher:
         """A matcher at the start of the text. Slow for a large grammar, but releases the GIL."""
+        parts = sum(map(grammar.count, ("{", "[", "(", r"\n")))
+        if parts > MAX_PARTS:
+            raise GrammarError(f"too large: {parts} brackets and lines, of at most {MAX_PARTS}")
+        with ThreadPoolExecutor(1, thread_name_prefix="grammar") as thread:
+            with _STACK_SIZE_LOCK:  # the size is one setting for all new threads
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=limits)
         # A warning means that some part of the grammar would be ignored.

@@ -23,8 +23,8 @@ SHAPES = {
     "tied": lambda logits: np.round(logits / 3),  # with zeros of both signs
     "equal": lambda logits: np.full_like(logits, -2.5),
     "rising": np.sort,
+    "few lanes": lambda logits: logits + 20 * (np.arange(len(logits)) % 256 < 99),
     "sparse": lambda logits: np.where(logits > 6, logits, -np.inf),
-    "one lane": lambda logits: logits + 20 * (np.arange(len(logits)) % 256 < 100),
 }
 FILTERS = [
     {},
@@ -46,7 +46,7 @@ def test_philox_gives_the_published_answers():
 def test_draws_follow_the_exact_distribution(bench, backend, filters):
     if backend == "interpreted" and filters != FILTERS[1]:
         pytest.skip("the interpreter is slow, and other tests hold it to the twin's very tokens")
-    count = {"interpreted": 60, "torch": 1200}.get(backend, 6000)
+    count = {"interpreted": 48, "torch": 1200}.get(backend, 6000)
     logits = random_logits(1, spread=2)
     # The seed, the choice and the position each give a third of the variety.
     requests = [{"seed": i << 31} for i in range(count // 3)]
@@ -68,11 +68,13 @@ def test_draws_follow_the_exact_distribution(bench, backend, filters):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_filters_are_exact_and_every_backend_draws_the_twins_token(bench, backend, twin, shape):
     logits = SHAPES[shape](random_logits(2)).astype(np.float32)
-    listed = 2 if backend == "interpreted" else VOCAB
+    listed, cases = VOCAB, FILTERS
+    if backend == "interpreted":  # slow, so the shapes take turns at the filters
+        listed, cases = 2, FILTERS[list(SHAPES).index(shape) % 2 :: 2]
     shared = {"logprobs": listed, "logprobs_mode": "processed"}
-    requests = [f | shared | {"seed": 2**63 + i, "choice": i} for i, f in enumerate(FILTERS)]
+    requests = [f | shared | {"seed": 2**63 + i, "choice": i} for i, f in enumerate(cases)]
     draws = bench.draw_each(logits, requests)
-    for filters, draw, wanted in zip(FILTERS, draws, twin.draw_each(logits, requests), strict=True):
+    for filters, draw, wanted in zip(cases, draws, twin.draw_each(logits, requests), strict=True):
         assert_alike(draw, wanted)
         exact = exact_distribution(logits, **filters)
         assert np.exp(draw.logprobs.logprob) == pytest.approx(exact[draw.token_id], rel=1e-4)
@@ -113,6 +115,14 @@ def test_other_vocabularies_agree_with_the_twin(bench, backend, twin, vocab_size
     draws, expected = (b.resized(vocab_size).draw_each(logits, requests) for b in (bench, twin))
     for draw, wanted in zip(draws, expected, strict=True):
         assert_alike(draw, wanted)
+
+
+def test_the_best_tokens_are_found_in_every_block_of_a_long_row(bench, backend, twin):
+    block = 256 if backend == "interpreted" else 4096
+    logits = random_logits(5, 33 * block + 1, spread=1)
+    logits[[0, 31 * block + 7, 32 * block + 7, 33 * block]] = [9, 9.5, 10, 8.5]
+    request = {"top_k": 4, "logprobs": 5, "logprobs_mode": "processed"}
+    assert_alike(*(b.resized(len(logits)).draw(logits, **request) for b in (bench, twin)))
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ The sampling kernels all compute the same function:
   (position, choice, 0, 0) as its counter.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
@@ -67,6 +68,9 @@ FIRST_ALTERNATIVE = 3  # pairs of a token and its float logprob
 NONE = -1
 INVALID_LOGITS = -1  # NaN or plus infinity
 NOTHING_TO_DRAW = -2
+
+FINGERPRINT = zlib.crc32(repr([item for item in globals().items() if item[0].isupper()]).encode())
+"""Of the constants above. Kernels compile them in, and no JIT's cache watches this file."""
 
 
 class SlotTable:

@@ -1,11 +1,11 @@
 """The sampling kernels in Numba. One thread does all of a row, so no result depends on another."""
 
 import math
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from tokenmill.events import LOWEST_LOGPROB
@@ -41,6 +41,8 @@ _LIKELY_NUCLEUS = 2048  # top-p first tries the tokens that each hold 1 / this o
 
 
 class NumbaSampling:
+    _raw_copies: npt.NDArray[np.float32]
+
     def __init__(self, threads: int | None = None) -> None:
         self._team = Team(threads)
         self._alone = Team(1)
@@ -73,9 +75,8 @@ class NumbaSampling:
 
 
 def _named_for_layout(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The layout is compiled in, from a file that the JIT's cache does not watch."""
-    constants = {name: value for name, value in vars(layout).items() if name.isupper()}
-    function.__name__ += f"_{zlib.crc32(repr(constants).encode()):08x}"
+    """The name is part of the cache's key."""
+    function.__name__ += f"_{layout.FINGERPRINT:08x}"
     return function
 
 
@@ -234,11 +235,11 @@ def _locate(weights: Any, target: int) -> tuple[int, int]:
 
 
 @inline
-def _fraction(slot: Any, position: int) -> float:
+def _fraction(slot: Any, position: Any) -> float:
     """Philox-4x32-10. Its words are kept in int64, where a product wraps with its bits intact."""
     word = 0xFFFFFFFF
     k0, k1 = slot[layout.SEED_LOW] & word, slot[layout.SEED_HIGH] & word
-    c0, c1, c2, c3 = position & word, slot[layout.CHOICE] & word, 0, 0
+    c0, c1, c2, c3 = position & word, slot[layout.CHOICE] & word, np.int64(0), np.int64(0)
     for _ in range(10):
         a, b = np.uint64(0xD2511F53) * np.uint64(c0), np.uint64(0xCD9E8D57) * np.uint64(c2)
         low_a, high_a = np.int64(a) & word, np.int64(a) >> 32 & word

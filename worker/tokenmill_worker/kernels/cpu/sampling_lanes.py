@@ -73,9 +73,8 @@ def add_exp(sums: Any, power: Any) -> Any:
     power = maximum(splat(-80.0), power)
     biased = fma(power, log2e, shift)  # the nearest power of two, in the lowest bits
     rest = fma(power, log2e, shift - biased)
-    series = fma(
-        rest, splat(1.326472737e-03), splat(9.671512967e-03)
-    )  # minimax for 2**x on [-0.5, 0.5]
+    # The minimax polynomial for 2**x on [-0.5, 0.5] that is exact at 0.
+    series = fma(rest, splat(1.326472737e-03), splat(9.671512967e-03))
     series = fma(rest, series, splat(5.550733746e-02))
     series = fma(rest, series, splat(2.402224208e-01))
     series = fma(rest, series, splat(6.931469776e-01))

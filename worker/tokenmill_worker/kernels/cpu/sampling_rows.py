@@ -41,7 +41,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves a float32 no bits for a fraction
 
 
 @inline
-def key_of(value: Any, token_id: int) -> int:
+def key_of(value: Any, token_id: int) -> Any:
     bits = np.int64(np.float32(value).view(np.int32))
     return (-(bits & 0x7FFFFFFF) if bits < 0 else bits) << 24 | (ID_MASK - token_id)
 

@@ -38,10 +38,17 @@ from tokenmill_worker.kernels.gpu.sampling.rows import (
 )
 
 _LOWEST_LOGPROB = tl.constexpr(LOWEST_LOGPROB)
+_LAYOUT = tl.constexpr(layout.FINGERPRINT)  # naming it in a kernel puts it in the cache's key
 
 
 @triton.jit(do_not_specialize=["num_changes"])
-def update_slots(table, places, words, num_changes, BLOCK: tl.constexpr):
+def update_slots(
+    table: tl.tensor,
+    places: tl.tensor,
+    words: tl.tensor,
+    num_changes: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     changes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = changes < num_changes
     tl.store(table + tl.load(places + changes, live), tl.load(words + changes, live), live)
@@ -49,9 +56,17 @@ def update_slots(table, places, words, num_changes, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot_words"])
 def edit_logits(
-    logits, raw_copies, table, draws, masks, slot_words, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
+    logits: tl.tensor,
+    raw_copies: tl.tensor,
+    table: tl.tensor,
+    draws: tl.tensor,
+    masks: tl.tensor,
+    slot_words: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Applies the mask, bias, bans and penalties in place."""
+    tl.static_assert(_LAYOUT >= 0)
     draw = draws + tl.program_id(0) * layout.DRAW_WORDS
     row = logits + tl.load(draw + layout.LOGITS_ROW).to(tl.int64) * VOCAB
     raw_copy = tl.load(draw + layout.RAW_COPY).to(tl.int64)
@@ -72,7 +87,7 @@ def edit_logits(
 
 
 @triton.jit
-def _apply_entries(row, slot, BLOCK: tl.constexpr):
+def _apply_entries(row: tl.tensor, slot: tl.tensor, BLOCK: tl.constexpr) -> None:
     repetition = _real(slot + layout.REPETITION_PENALTY)
     presence = _real(slot + layout.PRESENCE_PENALTY)
     frequency = _real(slot + layout.FREQUENCY_PENALTY)
@@ -95,19 +110,20 @@ def _apply_entries(row, slot, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slot_words", "result_words"])
 def draw_tokens(
-    logits,
-    raw_copies,
-    table,
-    draws,
-    scratch,
-    results,
-    slot_words,
-    result_words,
+    logits: tl.tensor,
+    raw_copies: tl.tensor,
+    table: tl.tensor,
+    draws: tl.tensor,
+    scratch: tl.tensor,
+    results: tl.tensor,
+    slot_words: tl.tensor,
+    result_words: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> None:
     """Filters, draws and reports logprobs. DEPTH is a power of two, at least VOCAB / BLOCK."""
+    tl.static_assert(_LAYOUT >= 0)
     index = tl.program_id(0)
     draw = draws + index * layout.DRAW_WORDS
     result = results + index * result_words
@@ -145,16 +161,16 @@ def draw_tokens(
 
 @triton.jit
 def _draw(
-    row,
-    scratch,
-    slot,
-    leaders,
-    fraction,
-    scale,
+    row: tl.tensor,
+    scratch: tl.tensor,
+    slot: tl.tensor,
+    leaders: tl.tensor,
+    fraction: tl.tensor,
+    scale: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> tuple[tl.tensor, tl.tensor]:
     """The token and the cut. The best tokens, the *head*, are gathered into registers, and the
     row is read again only when a filter reaches beyond them."""
     top = tl.max(leaders)
@@ -165,14 +181,14 @@ def _draw(
     if (top_k > 0) | (top_p < 1):
         ones = tl.full([BLOCK], 1, tl.int32)
         head_size = tl.where((top_k > 0) & (top_k <= BLOCK // 2), top_k, BLOCK // 4)
-        bound = cut_block(leaders, ones, head_size, cut, top)
+        bound = cut_block(leaders, ones, head_size, cut)
         head, count, total = gather(row, scratch, bound, top, cut, best, scale, VOCAB, BLOCK)
         bound = tl.where(count <= BLOCK, bound, HUGE)  # the head holds every key from here up
         weights = tl.where(head >= bound, weight_of(value_of(head), best, scale), 0)
 
         if top_k > 0:
             if (bound == cut) | ((count <= BLOCK) & (count >= top_k)):
-                cut = cut_block(head, ones, top_k, bound, top)
+                cut = cut_block(head, ones, top_k, bound)
                 total = tl.sum(tl.where(head >= cut, weights, 0))
             else:
                 flat = tl.zeros([], tl.float32)
@@ -183,7 +199,7 @@ def _draw(
         if top_p < 1:
             need = tl.maximum(tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64), 1)
             if tl.sum(weights) >= need:
-                cut = cut_block(head, weights, need, tl.maximum(cut, bound), top)
+                cut = cut_block(head, weights, need, tl.maximum(cut, bound))
             else:
                 cut = cut_row(row, scratch, need, cut, top, best, scale, VOCAB, BLOCK)
         if cut >= bound:
@@ -195,7 +211,7 @@ def _draw(
 
 
 @triton.jit
-def _fraction(slot, position):
+def _fraction(slot: tl.tensor, position: tl.tensor) -> tl.tensor:
     low = tl.load(slot + layout.SEED_LOW).to(tl.int64) & 0xFFFFFFFF
     seed = (tl.load(slot + layout.SEED_HIGH).to(tl.int64) << 32) | low
     zero = tl.zeros([], tl.int32)
@@ -205,17 +221,17 @@ def _fraction(slot, position):
 
 @triton.jit
 def _report(
-    row,
-    result,
-    token,
-    num_alternatives,
-    leaders,
-    cut,
-    scale,
+    row: tl.tensor,
+    result: tl.tensor,
+    token: tl.tensor,
+    num_alternatives: tl.tensor,
+    leaders: tl.tensor,
+    cut: tl.tensor,
+    scale: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
-):
+) -> None:
     best, value = value_of(tl.max(leaders)), tl.load(row + token)
     total, num_above = weigh(row, cut, value, best, scale, VOCAB, BLOCK)
     log_total = tl.log(total.to(tl.float64) / UNIT_WEIGHT)
@@ -235,7 +251,9 @@ def _report(
 
 
 @triton.jit
-def _logprob(key, cut, best, scale, log_total):
+def _logprob(
+    key: tl.tensor, cut: tl.tensor, best: tl.tensor, scale: tl.tensor, log_total: tl.tensor
+) -> tl.tensor:
     """As bits. The change of precision stops the compiler fusing one use and not another."""
     logprob = (((value_of(key) - best) * scale).to(tl.float64) - log_total).to(tl.float32)
     logprob = tl.where(key >= cut, tl.maximum(logprob, _LOWEST_LOGPROB), _LOWEST_LOGPROB)
@@ -243,5 +261,5 @@ def _logprob(key, cut, best, scale, log_total):
 
 
 @triton.jit
-def _real(word):
+def _real(word: tl.tensor) -> tl.tensor:
     return tl.load(word).to(tl.float32, bitcast=True)

@@ -21,41 +21,41 @@ PIVOTS = tl.constexpr(16)  # two rounds split a row 256 ways, and the sums still
 
 
 @triton.jit
-def lowest_key(values):
+def lowest_key(values: tl.tensor) -> tl.tensor:
     bits = values.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64) << ID_BITS
 
 
 @triton.jit
-def key_of(values, token_ids):
+def key_of(values: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
     return lowest_key(values) | (token_ids ^ ID_MASK).to(tl.int64)
 
 
 @triton.jit
-def value_of(keys):
+def value_of(keys: tl.tensor) -> tl.tensor:
     level = (keys >> ID_BITS).to(tl.int32)
     magnitude = tl.abs(level).to(tl.float32, bitcast=True)
     return tl.where(level < 0, -magnitude, magnitude)
 
 
 @triton.jit
-def token_of(keys):
+def token_of(keys: tl.tensor) -> tl.tensor:
     return (keys & ID_MASK).to(tl.int32) ^ ID_MASK
 
 
 @triton.jit
-def weight_of(values, best, scale):
+def weight_of(values: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """A scale of 0 gives every token the same weight, which turns a sum into a count."""
     return (tl.exp(tl.maximum(values - best, -1e34) * scale) * UNIT_WEIGHT + 0.5).to(tl.int64)
 
 
 @triton.jit
-def load_logits(row, token_ids, VOCAB: tl.constexpr):
+def load_logits(row: tl.tensor, token_ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
     return tl.load(row + token_ids, mask=token_ids < VOCAB, other=MINUS_INFINITY)
 
 
 @triton.jit
-def find_leaders(row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def find_leaders(row: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """For each lane, the best key of the tokens `lane + n * BLOCK`. NaN counts as infinity.
 
     The k-th best leader is a close lower bound for the k-th best token.
@@ -72,7 +72,15 @@ def find_leaders(row, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def weigh(row, cut, value, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def weigh(
+    row: tl.tensor,
+    cut: tl.tensor,
+    value: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """The weight that survives a cut, and the number of logits above `value`."""
     total = tl.zeros([BLOCK], tl.int64)
     above = tl.zeros([BLOCK], tl.int32)
@@ -85,49 +93,105 @@ def weigh(row, cut, value, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def gather(row, scratch, low, high, cut, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The keys from `low` to `high` by token id, their number, and the weight that survives `cut`.
+def gather(
+    row: tl.tensor,
+    scratch: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    cut: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The keys from `low` to `high`, their number, and the weight that survives `cut`.
 
-    If their number exceeds BLOCK, the keys are incomplete.
+    If their number exceeds BLOCK, the keys are incomplete. A scan across the lanes costs several
+    times what reading a block does, so the pass only notes its finds, in one bit for each block.
     """
     lanes = tl.arange(0, BLOCK)
-    count = tl.zeros([], tl.int32)
-    total = tl.zeros([BLOCK], tl.int64)
+    count, total = tl.zeros([], tl.int32), tl.zeros([], tl.int64)
     tl.debug_barrier()  # every thread has read what the last call left in `scratch`
-    for start in tl.range(0, VOCAB, BLOCK, num_stages=STAGES):
-        values = load_logits(row, start + lanes, VOCAB)
-        keys = key_of(values, start + lanes)
-        total += tl.where(keys >= cut, weight_of(values, best, scale), 0)
-        inside = (keys >= low) & (keys <= high)
-        places = count + tl.cumsum(inside.to(tl.int32), 0) - 1
-        tl.store(scratch + places, keys, mask=inside & (places < BLOCK))
-        count += tl.sum(inside.to(tl.int32))
+    for first in tl.static_range(0, VOCAB, 32 * BLOCK):
+        weights = tl.zeros([BLOCK], tl.int64)
+        finds, num_finds = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+        for start in tl.range(first, min(first + 32 * BLOCK, VOCAB), BLOCK, num_stages=STAGES):
+            values = load_logits(row, start + lanes, VOCAB)
+            keys = key_of(values, start + lanes)
+            weights += tl.where(keys >= cut, weight_of(values, best, scale), 0)
+            inside = ((keys >= low) & (keys <= high)).to(tl.int32)
+            finds |= inside << (start - first) // BLOCK
+            num_finds += inside
+        total += tl.sum(weights)
+        _store_finds(row, scratch, first, finds, num_finds, count, BLOCK)
+        count += tl.sum(num_finds)
     tl.debug_barrier()
-    return tl.load(scratch + lanes, mask=lanes < count, other=NO_KEY), count, tl.sum(total)
+    return tl.load(scratch + lanes, mask=lanes < count, other=NO_KEY), count, total
 
 
 @triton.jit
-def cut_block(keys, amounts, need, low, high):
-    """The highest cut that keeps `need` of the amounts, or `low` if there is not as much.
+def _store_finds(
+    row: tl.tensor,
+    scratch: tl.tensor,
+    first: tl.tensor,
+    finds: tl.tensor,
+    num_finds: tl.tensor,
+    num_stored: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    places = num_stored + tl.cumsum(num_finds, 0) - num_finds
+    rounds = tl.max(num_finds)
+    while rounds > 0:
+        lowest = finds & -finds
+        # The exponent of a power of two, as a float, is the position of its bit.
+        blocks = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 0xFF) - 127
+        token_ids = first + blocks * BLOCK + tl.arange(0, BLOCK)
+        live = (finds != 0) & (places < BLOCK)
+        tl.store(scratch + places, key_of(tl.load(row + token_ids, live), token_ids), live)
+        finds ^= lowest
+        places += 1
+        rounds -= 1
 
-    Keys below `low` are ignored. Of equal logits, the earlier in the block is kept first.
-    """
+
+@triton.jit
+def cut_block(keys: tl.tensor, amounts: tl.tensor, need: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """The highest cut that keeps `need` of the amounts from `low` up, or `low` if none does."""
     amounts = tl.where(keys >= low, amounts, 0)
-    levels = (keys >> ID_BITS).to(tl.int32)
-    bottom, top = low >> ID_BITS, high >> ID_BITS
+    cut = low
+    if tl.sum(amounts) >= need:
+        levels = (keys >> ID_BITS).to(tl.int32)
+        level = _bisect(levels, amounts, need)
+        rest = need - tl.sum(tl.where(levels > level, amounts, 0))
+        tie = _bisect((keys & ID_MASK).to(tl.int32), tl.where(levels == level, amounts, 0), rest)
+        cut = (level.to(tl.int64) << ID_BITS) | tie.to(tl.int64)
+    return cut
+
+
+@triton.jit
+def _bisect(levels: tl.tensor, amounts: tl.tensor, need: tl.tensor) -> tl.tensor:
+    """The highest level from which the amounts sum to `need`, which must be within their sum."""
+    bottom = tl.min(tl.where(amounts > 0, levels, 0x7FFFFFFF))
+    top = tl.max(tl.where(amounts > 0, levels, bottom))
     while bottom < top:
-        middle = (bottom + top + 1) >> 1
-        kept = tl.sum(tl.where(levels >= middle.to(tl.int32), amounts, 0))
+        middle = ((bottom.to(tl.int64) + top.to(tl.int64) + 1) >> 1).to(tl.int32)
+        kept = tl.sum(tl.where(levels >= middle, amounts, 0))
         bottom = tl.where(kept >= need, middle, bottom)
         top = tl.where(kept > need, top, tl.where(kept == need, middle, middle - 1))
-    tied = tl.where(levels == bottom, amounts, 0)
-    ahead = tl.sum(tl.where(levels > bottom, amounts, 0)) + tl.cumsum(tied, 0) - tied
-    survives = (levels > bottom) | ((tied > 0) & (ahead < need))
-    return tl.where(tl.sum(amounts) < need, low, tl.min(tl.where(survives, keys, HUGE)))
+    return tl.min(tl.where((amounts > 0) & (levels >= bottom), levels, 0x7FFFFFFF))
 
 
 @triton.jit
-def cut_row(row, scratch, need, low, high, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def cut_row(
+    row: tl.tensor,
+    scratch: tl.tensor,
+    need: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
     """`cut_block` for a whole row: narrows the range of keys until it fits in a block."""
     above = tl.zeros([], tl.int64)
     inside = tl.full([], HUGE, tl.int64)
@@ -143,11 +207,13 @@ def cut_row(row, scratch, need, low, high, best, scale, VOCAB: tl.constexpr, BLO
         inside = tl.min(tl.where(enough, sums, HUGE)) - above
         rounds += 1
     keys, _, _ = gather(row, scratch, low, high, low, best, scale, VOCAB, BLOCK)
-    return cut_block(keys, weight_of(value_of(keys), best, scale), need - above, low, high)
+    return cut_block(keys, weight_of(value_of(keys), best, scale), need - above, low)
 
 
 @triton.jit
-def _choose_pivots(low, high, best, scale, rounds):
+def _choose_pivots(
+    low: tl.tensor, high: tl.tensor, best: tl.tensor, scale: tl.tensor, rounds: tl.tensor
+) -> tl.tensor:
     """Even steps in value suit real logits. Even steps in key, later, end on any input."""
     steps = tl.arange(0, PIVOTS)
     by_key = low + (high - low + 1) * steps.to(tl.int64) // PIVOTS
@@ -159,7 +225,14 @@ def _choose_pivots(low, high, best, scale, rounds):
 
 
 @triton.jit
-def _weigh_from_pivots(row, pivots, best, scale, VOCAB: tl.constexpr, LANES: tl.constexpr):
+def _weigh_from_pivots(
+    row: tl.tensor,
+    pivots: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
     """The weight that would survive each pivot as the cut. A lane is one thread."""
     sums = tl.zeros([PIVOTS, LANES], tl.int64)
     for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=8):
@@ -171,20 +244,27 @@ def _weigh_from_pivots(row, pivots, best, scale, VOCAB: tl.constexpr, LANES: tl.
 
 
 @triton.jit
-def pick_in_block(keys, weights, target):
-    """The token at `target` when the weights are laid end to end."""
-    return tl.min(tl.where(tl.cumsum(weights, 0) > target, token_of(keys), ID_MASK))
+def pick_in_block(keys: tl.tensor, weights: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """The token at `target` when the weights are laid end to end by id."""
+    return -_bisect(-token_of(keys), weights, target + 1)
 
 
 @triton.jit
-def share_of(total, fraction):
+def share_of(total: tl.tensor, fraction: tl.tensor) -> tl.tensor:
     return tl.minimum((fraction * total.to(tl.float64)).to(tl.int64), total - 1)
 
 
 @triton.jit
 def pick_in_row(
-    row, cut, fraction, best, scale, VOCAB: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr
-):
+    row: tl.tensor,
+    cut: tl.tensor,
+    fraction: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
     """The token at a fraction of the surviving weight: one pass finds its block."""
     lanes, blocks = tl.arange(0, BLOCK), tl.arange(0, DEPTH)
     totals = tl.zeros([DEPTH], tl.int64)
@@ -196,6 +276,6 @@ def pick_in_row(
     passed = tl.cumsum(totals, 0) <= target
     token_ids = tl.sum(passed.to(tl.int32)) * BLOCK + lanes
     values = load_logits(row, token_ids, VOCAB)
-    keys = key_of(values, token_ids)
-    weights = tl.where(keys >= cut, weight_of(values, best, scale), 0)
-    return pick_in_block(keys, weights, target - tl.sum(tl.where(passed, totals, 0)))
+    weights = tl.where(key_of(values, token_ids) >= cut, weight_of(values, best, scale), 0)
+    rest = target - tl.sum(tl.where(passed, totals, 0))
+    return tl.min(tl.where(tl.cumsum(weights, 0) > rest, token_ids, VOCAB))
