@@ -18,7 +18,7 @@ from tokenmill_worker.kernels.gpu.sampling.backend import kernel_sources
 
 for source in kernel_sources():
     compiled = triton.compile(
-        ASTSource(source.kernel, source.signature, constexprs=source.constexprs),
+        ASTSource(source.kernel, source.signature, source.constexprs, source.attrs),
         target=GPUTarget("cuda", int(sys.argv[1]), 32),
         options={"num_warps": source.num_warps},
     )

@@ -26,6 +26,12 @@ class KernelSource:
     constexprs: dict[str, int]
     num_warps: int = NUM_WARPS
 
+    @property
+    def attrs(self) -> dict[tuple[int], list[list[str | int]]]:
+        """A launch tells the compiler that pointers are aligned, and gets other code for it."""
+        kinds = enumerate(self.signature.values())
+        return {(place,): [["tt.divisibility", 16]] for place, kind in kinds if kind[0] == "*"}
+
 
 def kernel_sources(vocab_size: int = 128_256) -> list[KernelSource]:
     types = {"logits": "*fp32", "raw_copies": "*fp32", "scratch": "*i64"}
