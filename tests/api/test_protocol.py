@@ -279,7 +279,7 @@ def sentencepiece(tmp_path_factory):
     save_file({"unused": np.zeros(1)}, folder / "model.safetensors")
     with Fleet(tmp_path_factory.mktemp("fleet"), open_model(str(folder))) as fleet:
         fleet.start_api()
-        fleet.start_worker()
+        fleet.start_worker(kernels="torch")
         yield fleet
 
 
