@@ -2,6 +2,7 @@
 
 from typing import Any, Generic
 
+import numpy as np
 import torch
 
 from tokenmill_worker.kernels.interface import Kernels, Matrix, Projection, Vector
@@ -62,7 +63,7 @@ class WeightReader(Generic[Matrix, Vector]):
             self._projection(f"{name}.{part}_proj", count * geometry.head_dim, hidden, biased)
             for part, count in heads.items()
         ]
-        weight = torch.cat([part.weight for part in parts])
+        weight = _concatenate([part.weight for part in parts])
         bias = torch.cat([part.bias for part in parts if part.bias is not None]) if biased else None
         return self._kernels.pack_matrix(Projection(weight, bias))
 
@@ -80,3 +81,11 @@ class WeightReader(Generic[Matrix, Vector]):
         weight = self._checkpoint.read(f"{name}.weight", outputs, inputs)
         bias = self._checkpoint.read(f"{name}.bias", outputs) if biased else None
         return Projection(weight, bias)
+
+
+def _concatenate(weights: list[torch.Tensor]) -> torch.Tensor:
+    """In numpy where it can be: torch's threads are slow to meet on a busy machine."""
+    if len({weight.dtype for weight in weights}) > 1:
+        return torch.cat(weights)
+    content = np.concatenate([weight.view(torch.uint8).numpy() for weight in weights])
+    return torch.from_numpy(content).view(weights[0].dtype)

@@ -94,11 +94,16 @@ def _as_float32(weight: torch.Tensor) -> npt.NDArray[np.float32]:
 
 @kernel
 def _transpose(weight: Any, content: Any, places: Any) -> None:
-    for output in range(len(weight)):
-        panel, member = divmod(output, len(places))
-        source, target = weight[output], content[panel, places[member] :]
-        for at in range(len(source)):
-            target[at * PANEL] = source[at]
+    """Goes span by span, so that the rows being filled stay in the L1 cache."""
+    outputs, inputs = weight.shape
+    for panel in range(len(content)):
+        first = panel * len(places)
+        for start in range(0, inputs, SPAN):
+            for member in range(min(len(places), outputs - first)):
+                source = weight[first + member, start : start + SPAN]
+                target = content[panel, start * PANEL + places[member] :]
+                for at in range(len(source)):
+                    target[at * PANEL] = source[at]
 
 
 @kernel
@@ -120,7 +125,7 @@ def _quantize(weight: Any, values: Any, scales: Any, columns: Any) -> None:
 
 
 @inline
-def _scale_bits(source: Any, start: int, count: int) -> int:
+def _scale_bits(source: Any, start: int, count: int) -> np.int64:
     """A span's scale, rounded to the nearest even bfloat16. A NaN weight makes it NaN."""
     peaks, poison = splat(0.0), splat(0.0)
     for at in range(0, count, LANES):

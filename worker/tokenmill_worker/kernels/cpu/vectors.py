@@ -75,7 +75,8 @@ def store(typing: Any, memory: Any, index: Any, value: Any) -> Any:
 @intrinsic
 def splat(typing: Any, scalar: Any) -> Any:
     """`scalar` in every lane."""
-    return vector(types.float32), lambda _, builder, __, values: broadcast(builder, *values, LANES)
+    signature = vector(types.float32)
+    return signature, lambda _, builder, __, values: broadcast(builder, values[0], LANES)
 
 
 @intrinsic
