@@ -2,6 +2,7 @@ import os
 import stat
 import subprocess
 from contextlib import contextmanager
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -43,6 +44,20 @@ def test_is_durable_and_closed_to_others(tmp_path, name):
         assert psutil.Process(server.pid).net_connections("inet") == []
         for folder in (store.folder, store.socket_path.parent):
             assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_rewritten_log_loads_in_the_other_server(tmp_path):
+    """As when Redis is installed or removed later. Without one on PATH, both are the bundled."""
+    with claim_store(tmp_path) as store:
+        for count, server in enumerate([bundled_server(), find_server(), bundled_server()], 1):
+            with running(replace(store, server=server)) as (_, client):
+                if count == 1:
+                    client.xgroup_create("queue", "workers", id="0", mkstream=True)
+                client.xadd("queue", {"job": count})
+                client.xreadgroup("workers", "worker", {"queue": ">"})
+                assert client.xpending("queue", "workers")["pending"] == count
+                client.bgrewriteaof()
+                wait_for(lambda: not client.info()["aof_rewrite_in_progress"])
 
 
 def test_one_data_directory_has_one_store(tmp_path):
