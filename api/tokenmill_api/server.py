@@ -9,6 +9,7 @@ import socket
 from contextlib import suppress
 
 import uvicorn
+from prometheus_client import disable_created_metrics
 
 from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError
@@ -26,7 +27,8 @@ _IDLE_CONNECTION_SECONDS = 75
 
 def run(settings: ApiSettings) -> None:
     """Blocks until SIGTERM or SIGINT."""
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     with bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         check_store(settings.redis_url)

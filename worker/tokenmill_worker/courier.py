@@ -15,6 +15,7 @@ from tokenmill.events import Event
 from tokenmill.jobs import Status
 from tokenmill_worker.leases import Lease, displaced, free_room
 from tokenmill_worker.loop import EngineLoop, StepEvents
+from tokenmill_worker.observer import Observer
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Courier:
         *,
         lease_seconds: float,
         report: Callable[[int], WorkerReport],
+        observer: Observer,
     ) -> None:
         """`report` is given the number of jobs held."""
         self._consumer = consumer
@@ -41,17 +43,17 @@ class Courier:
         self._capacity = engine_loop.engine.capacity
         self._heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
         self._report = report
+        self._observer = observer
         self._leases: dict[str, Lease] = {}
         self._refusals: list[Write] = []
         self._wanted = asyncio.Event()
         self._next_heartbeat = -math.inf
         self._is_leaving = False
-        self.failovers = 0
-        """Jobs taken over from lost workers."""
 
     def on_step(self, events: StepEvents) -> None:
         for lease, event in events:
             lease.record(event)
+        self._observer.on_step(events)
         self._wanted.set()
 
     def on_message(self, message: bytes) -> None:
@@ -116,6 +118,7 @@ class Courier:
                 logger.debug("job %s makes way for more urgent work", lease.job.id)
                 dropped.append(self._leases.pop(lease.job.id))
                 self._reconcile_next()
+        self._observer.on_release(dropped)
         self._engine_loop.change(dropped, [each for each in added if each[0] not in dropped])
 
     def _start(self, claim: Claim) -> tuple[Lease, list[Event]] | None:
@@ -125,14 +128,15 @@ class Courier:
             logger.error("job %s cannot be read: %s", claim.job_id, error)
             ending = (Status.FAILED, "unreadable_job", f"The worker cannot read this job: {error}")
             self._refusals.append(Write(claim.job_id, claim.lease, 0, [], 0, 0, ending))
+            self._observer.on_refusal()
             self._wanted.set()
             return None
         if claim.failed_over:
-            self.failovers += 1
             logger.info("job %s continues from entry %d of its log", job.id, len(log))
         lease = Lease(job, claim.lease, claim.priority, Footprint.of(job), claim.is_suspect)
         lease.replay(log)
         self._leases[job.id] = lease
+        self._observer.on_claim(lease, failed_over=claim.failed_over)
         return lease, log
 
     def _reconcile_next(self) -> None:

@@ -31,6 +31,7 @@ class EngineStats:
     logprob_rows: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    kernel_fallbacks: int = 0
 
 
 class Engine(Protocol):

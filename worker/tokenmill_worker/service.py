@@ -8,17 +8,21 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 import uvloop
 
 from tokenmill.broker.consumer import Consumer, Room
+from tokenmill.broker.fleet import read_status
 from tokenmill.broker.store import Store
 from tokenmill.broker.subscriber import Subscriber
 from tokenmill_worker.courier import Courier
 from tokenmill_worker.interface import Engine
 from tokenmill_worker.loop import EngineLoop, StepEvents
+from tokenmill_worker.observer import Observer
 from tokenmill_worker.report import Reporter
+from tokenmill_worker.summary import log_summaries
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +35,22 @@ class WorkerService:
         self,
         engine: Engine,
         reporter: Reporter,
+        observer: Observer,
         *,
         redis_url: str,
         pool: str,
         lease_seconds: float,
         stall_seconds: float,
+        summary_seconds: float,
     ) -> None:
         self._engine_loop = EngineLoop(engine)
         self._reporter = reporter
+        self._observer = observer
         self._redis_url = redis_url
         self._pool = pool
         self._lease_seconds = lease_seconds
         self._stall_seconds = stall_seconds
+        self._summary_seconds = summary_seconds
         self._engine_has_stopped = threading.Event()
 
     def run(self) -> None:
@@ -81,6 +89,7 @@ class WorkerService:
                 self._engine_loop,
                 lease_seconds=self._lease_seconds,
                 report=self._reporter.report,
+                observer=self._observer,
             )
 
             def deliver(events: StepEvents) -> None:
@@ -92,7 +101,8 @@ class WorkerService:
             subscriber.add(consumer.wake_channel, courier)
             stop = tasks.create_task(loop.sock_recv(signals, 1))
             stop.add_done_callback(lambda _: courier.leave())
-            others = [tasks.create_task(subscriber.run()), tasks.create_task(self._watch_engine())]
+            chores = (subscriber.run(), self._watch_engine(), self._observe(store))
+            others = [tasks.create_task(chore) for chore in chores]
             await courier.run()
             for task in others:
                 task.cancel()
@@ -107,6 +117,12 @@ class WorkerService:
             weights=identity.weights,
             lease_seconds=self._lease_seconds,
             capacity=Room(capacity.sequences, capacity.tokens),
+        )
+
+    async def _observe(self, store: Store) -> None:
+        await asyncio.gather(
+            self._observer.run(partial(read_status, store, self._pool)),
+            log_summaries(self._engine_loop.engine, self._observer.stats, self._summary_seconds),
         )
 
     async def _watch_engine(self) -> None:

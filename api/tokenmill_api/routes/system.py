@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tokenmill import __version__
+from tokenmill.broker.fleet import wanted_workers
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import ModelCard
 from tokenmill_api.context import front_end
@@ -44,11 +45,18 @@ async def get_model(request: Request, model: str) -> Response:
 
 @router.get("/v1/fleet")
 async def get_fleet(request: Request) -> Response:
-    """The live workers, and the backlog of each model and lane."""
-    workers, queues = [], []
+    """The live workers, the backlog of each model and lane, and the workers that it calls for."""
+    workers, queues, models = [], [], []
     for pool in front_end(request).pools:
         state = await pool.state()
         workers += state.workers
+        models.append(
+            {
+                "model": pool.model.card.name,
+                "live_workers": len(state.workers),
+                "wanted_workers": wanted_workers(state),
+            }
+        )
         queues += [
             {
                 "model": pool.model.card.name,
@@ -60,7 +68,7 @@ async def get_fleet(request: Request) -> Response:
             }
             for lane in state.lanes
         ]
-    return json_response({"workers": workers, "queues": queues})
+    return json_response({"workers": workers, "queues": queues, "models": models})
 
 
 def _describe(card: ModelCard) -> dict[str, Any]:

@@ -1,16 +1,13 @@
-from typing import Annotated
-
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import Field, HttpUrl, SecretStr
 from pydantic_settings import BaseSettings
 
 from tokenmill.settings import ProcessSettings
-from tokenmill_ops.commands.bench import _check_url
 
 
 class StatusSettings(BaseSettings):
     model_config = ProcessSettings.model_config
 
-    url: Annotated[str, AfterValidator(_check_url)] = "http://127.0.0.1:8000"
+    url: HttpUrl = HttpUrl("http://127.0.0.1:8000")
     """A front end, with or without /v1."""
     api_key: SecretStr | None = None
     """Sent as a bearer token."""
@@ -25,7 +22,7 @@ def status(settings: StatusSettings) -> None:
     from tokenmill_ops.status import FleetReader, show, watch
 
     api_key = settings.api_key.get_secret_value() if settings.api_key else None
-    with FleetReader(settings.url, api_key) as reader:
+    with FleetReader(str(settings.url), api_key) as reader:
         if settings.watch:
             watch(reader, settings.interval_seconds)
         else:

@@ -1,0 +1,85 @@
+"""GET /metrics: this front end's traffic, and every pool as the store has it at the scrape."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenmill.broker.fleet import PoolState, wanted_workers
+from tokenmill.broker.store import StoreUnavailable
+from tokenmill_api.context import front_end
+from tokenmill_api.pools import Pool
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Well inside a scrape's timeout, so that a hung store does not look like a dead front end.
+_STORE_SECONDS = 2
+
+# Each metric's field of LaneState, and its help text.
+_LANE_GAUGES = {
+    "queue_unfinished_jobs": ("unfinished", "Jobs that wait or run."),
+    "queue_waiting_jobs": ("waiting", "Jobs that no worker holds."),
+    "queue_oldest_waiting_seconds": ("oldest_waiting_seconds", "The longest current wait."),
+}
+
+
+def metrics_router(registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/metrics", include_in_schema=False)
+    async def metrics(request: Request) -> Response:
+        pools = list(front_end(request).pools)
+        states = await asyncio.gather(*map(_read, pools))
+        names = [pool.model.card.name for pool in pools]
+        scrape = _Scrape(registry, dict(zip(names, states, strict=True)))
+        return Response(generate_latest(scrape), media_type=_CONTENT_TYPE)
+
+    return router
+
+
+async def _read(pool: Pool) -> PoolState | None:
+    try:
+        async with asyncio.timeout(_STORE_SECONDS):
+            return await pool.state()
+    except (StoreUnavailable, TimeoutError):
+        return None
+
+
+@dataclass(frozen=True)
+class _Scrape(Collector):
+    """A pool that could not be read has no gauges, since a zero would say that it is empty."""
+
+    registry: CollectorRegistry
+    states: Mapping[str, PoolState | None]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.registry.collect()
+        is_up = all(self.states.values())
+        yield GaugeMetricFamily("tokenmill_store_up", "1 if the store answered.", is_up)
+        known = {model: state for model, state in self.states.items() if state}
+        yield from _worker_gauges(known)
+        yield from _lane_gauges(known)
+
+
+def _worker_gauges(states: Mapping[str, PoolState]) -> list[Metric]:
+    labels = ["model_name"]
+    live = GaugeMetricFamily("tokenmill_workers_live", "Workers within their lease.", labels=labels)
+    wanted = GaugeMetricFamily(
+        "tokenmill_workers_wanted", "Workers that the backlog would fill.", labels=labels
+    )
+    for model, state in states.items():
+        live.add_metric([model], len(state.workers))
+        wanted.add_metric([model], wanted_workers(state))
+    return [live, wanted]
+
+
+def _lane_gauges(states: Mapping[str, PoolState]) -> Iterator[Metric]:
+    for name, (field, description) in _LANE_GAUGES.items():
+        family = GaugeMetricFamily(f"tokenmill_{name}", description, labels=["model_name", "lane"])
+        for model, state in states.items():
+            for lane in state.lanes:
+                family.add_metric([model, lane.lane.value], getattr(lane, field))
+        yield family
