@@ -18,7 +18,7 @@ from tokenmill_ops.supervisor.settings import ServeSettings
 
 def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
     """Blocks until a signal. Raises StartupError if any part of the fleet cannot start."""
-    configure_logging(settings.log_level)
+    configure_logging(settings.log_level, settings.log_format)
     # There is no child yet, and KeyboardInterrupt would wait for the downloads under way.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     port = preflight.check_port(settings.host, settings.port)
