@@ -16,7 +16,7 @@ Client: TypeAlias = Redis | RedisCluster
 MAX_CONNECTIONS = 32
 _CONNECT_SECONDS = 2
 _SENTINEL_PORT, _SERVER_PORT = 26379, 6379
-_SCHEMES = "redis://, rediss://, unix://, redis+sentinel:// or redis+cluster://"
+_SCHEMES = "redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or redis+cluster://HOSTS"
 
 
 def public_url(url: str) -> str:
@@ -43,9 +43,7 @@ def create_client(url: str) -> Client:
         if topology == "sentinel":
             return _sentinel_client(url, options | _server_options(url, scheme))
         if topology == "cluster":
-            nodes = [ClusterNode(*address) for address in _addresses(url, _SERVER_PORT)]
-            options |= _server_options(url, scheme)
-            return RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
+            return _cluster_client(url, options | _server_options(url, scheme))
         pool = BlockingConnectionPool.from_url(url, max_connections=MAX_CONNECTIONS, **options)
         pool.make_connection()  # refuses unknown options now rather than at the first command
         return Redis.from_pool(pool)
@@ -66,6 +64,13 @@ def _sentinel_client(url: str, options: dict[str, Any]) -> Redis:
     sentinel = Sentinel(_addresses(url, _SENTINEL_PORT), sentinel_kwargs=sentinel_options)
     client: Redis = sentinel.master_for(unquote(service), db=int(database or 0), **options)
     return client
+
+
+def _cluster_client(url: str, options: dict[str, Any]) -> RedisCluster:
+    if urlsplit(url).path.strip("/") not in ("", "0") or options.get("db"):
+        raise ValueError("a cluster has one database")
+    nodes = [ClusterNode(*address) for address in _addresses(url, _SERVER_PORT)]
+    return RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
 
 
 def _addresses(url: str, default_port: int) -> list[tuple[str, int]]:

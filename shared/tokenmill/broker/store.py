@@ -15,6 +15,7 @@ from typing import Any, Self
 from redis import exceptions
 from redis.asyncio import RedisCluster
 from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.sentinel import SentinelConnectionPool
 
 from tokenmill.broker.address import MAX_CONNECTIONS, create_client, public_url
 from tokenmill.broker.keys import pool_prefix
@@ -26,6 +27,7 @@ _OLDEST_VERSION = 7
 _SETTLING_SECONDS = 3.0
 _TURN_SECONDS = 20
 _REPLY_SECONDS = 5
+_SLOT_MAP_SECONDS = 1
 _AWAY = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -83,28 +85,41 @@ class Store:
     async def __aexit__(self, *_: object) -> None:
         with suppress(*_AWAY):
             await self._client.aclose()
+            if pool := self._sentinel_pool():
+                for sentinel in pool.sentinel_manager.sentinels:
+                    await sentinel.aclose()
 
     @property
     def settled(self) -> bool:
         """False just after an outage, when a silent worker may only be reconnecting."""
         return not self._away and time.monotonic() - self._last_failure > _SETTLING_SECONDS
 
-    async def command(self, *words: Any) -> Any:
+    async def command(self, *words: Any, **options: Any) -> Any:
         with self._watch():
-            async with asyncio.timeout(_TURN_SECONDS) as limit, self._turns:
-                limit.reschedule(asyncio.get_running_loop().time() + _REPLY_SECONDS)
-                return await self._client.execute_command(*words)
+            try:
+                async with asyncio.timeout(_TURN_SECONDS) as limit, self._turns:
+                    limit.reschedule(asyncio.get_running_loop().time() + _REPLY_SECONDS)
+                    return await self._client.execute_command(*words, **options)
+            except TimeoutError:
+                await self._read_slot_map()
+                raise
 
     async def run(self, name: str, pool: str, *arguments: Any) -> Any:
         """Runs a script on the keys of one pool."""
-        return await self.run_on(name, pool_prefix(pool), *arguments)
+        # While a slot moves, each of two nodes has a part of the pool. Given one missing key the
+        # new node would run the script on its part. Given two, both nodes refuse until it is whole.
+        prefix = pool_prefix(pool)
+        return await self._evaluate(name, 2, prefix, f"{prefix}absent", *arguments)
 
     async def run_on(self, name: str, key: str, *arguments: Any) -> Any:
+        return await self._evaluate(name, 1, key, *arguments)
+
+    async def _evaluate(self, name: str, *words: Any) -> Any:
         script = load_script(name)
         try:
-            return await self.command("EVALSHA", script.digest, 1, key, *arguments)
+            return await self.command("EVALSHA", script.digest, *words)
         except exceptions.NoScriptError:
-            return await self.command("EVAL", script.source, 1, key, *arguments)
+            return await self.command("EVAL", script.source, *words)
 
     async def connect(self, key: str) -> AbstractConnection:
         """A connection of the caller's own to the server that holds `key`."""
@@ -121,6 +136,31 @@ class Store:
         node: Any = self._client.get_node_from_key(key)
         return node.connection_class(**node.connection_kwargs)
 
+    async def has_moved(self, key: str, connection: Any) -> bool:
+        """Whether another server than that of `connection` is now known to hold `key`.
+
+        Asking the sentinels also turns this store's commands away from a former primary, which
+        goes on taking writes that will be lost until a sentinel tells it to stop.
+        """
+        with suppress(*_AWAY):
+            if isinstance(self._client, RedisCluster):
+                node: Any = self._client.get_node_from_key(key)
+                return (node.host, node.port) != (connection.host, connection.port)
+            if pool := self._sentinel_pool():
+                return bool(await pool.get_master_address() != (connection.host, connection.port))
+        return False
+
+    def _sentinel_pool(self) -> SentinelConnectionPool | None:
+        pool = getattr(self._client, "connection_pool", None)
+        return pool if isinstance(pool, SentinelConnectionPool) else None
+
+    async def _read_slot_map(self) -> None:
+        """redis-py does so after its own errors. It never hears that a node has gone silent."""
+        if isinstance(self._client, RedisCluster):
+            with suppress(*_AWAY):
+                async with asyncio.timeout(_SLOT_MAP_SECONDS):
+                    await self._client.nodes_manager.initialize()
+
     async def check(self) -> None:
         """Refuses a store that cannot be used, and warns of one that may lose accepted work."""
         try:
@@ -134,12 +174,23 @@ class Store:
             )
         if info.get("cluster_enabled") and not isinstance(self._client, RedisCluster):
             raise StartupError(f"Redis at {self.public_url} is a cluster: use redis+cluster://")
+        if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+            raise StartupError(f"Redis at {self.public_url} is a sentinel: use redis+sentinel://")
         for warning in await self.unsafe_settings():
             logger.warning("Redis at %s %s", self.public_url, warning)
 
     async def unsafe_settings(self) -> list[str]:
         """The ways in which the store, as it is set up, can lose accepted work."""
-        info = await self.command("INFO")
+        if not isinstance(self._client, RedisCluster):
+            return await self._unsafe_settings_of()
+        with self._watch():
+            await self._client.initialize()
+        nodes = self._client.get_primaries()
+        found = [await self._unsafe_settings_of(target_nodes=node) for node in nodes]
+        return sorted(set().union(*found))
+
+    async def _unsafe_settings_of(self, **target: Any) -> list[str]:
+        info = await self.command("INFO", **target)
         found = []
         if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
             found.append(f"may evict jobs (maxmemory-policy {policy}): set it to noeviction")
@@ -147,8 +198,8 @@ class Store:
             found.append("has no persistence for recent jobs: set appendonly yes")
             return found
         with suppress(exceptions.ResponseError):  # hosted stores often hide CONFIG
-            fsync = (await self.command("CONFIG GET", "appendfsync")).get("appendfsync", "always")
-            if fsync != "always":
+            config = await self.command("CONFIG GET", "appendfsync", **target)
+            if (fsync := config.get("appendfsync", "always")) != "always":
                 found.append(f"may lose its last writes (appendfsync {fsync}): set it to always")
         return found
 

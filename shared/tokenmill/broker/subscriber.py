@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
 _RECONNECT_SECONDS = 0.2
 _PING_SECONDS = 5.0
+_FOLLOW_SECONDS = 1.0
 
 
 class Listener(Protocol):
@@ -70,7 +71,7 @@ class Subscriber:
     async def _serve(self, connection: AbstractConnection) -> None:
         self._changed = set(self._listeners)
         self._has_changes.set()
-        duties = (self._send_changes, self._probe, self._receive)
+        duties = (self._send_changes, self._probe, self._follow_primary, self._receive)
         tasks = [asyncio.create_task(duty(connection)) for duty in duties]
         try:
             await asyncio.gather(*tasks)
@@ -96,6 +97,13 @@ class Subscriber:
             await asyncio.sleep(_PING_SECONDS)
             if not self._has_heard:
                 raise StoreUnavailable("no reply to a ping")
+
+    async def _follow_primary(self, connection: AbstractConnection) -> None:
+        """A primary that has been replaced may keep its connections open, and answer pings."""
+        while True:
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            if await self._store.has_moved(pool_prefix(self._pool), connection):
+                raise StoreUnavailable("the pool is on another server now")
 
     @staticmethod
     async def _send(connection: AbstractConnection, *words: str | bytes) -> None:
