@@ -2,24 +2,29 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import FastAPI
 
 from tokenmill import __version__
-from tokenmill.broker.store import Store
+from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.plugins import load_plugins
 from tokenmill.settings import ApiSettings
 from tokenmill_api.auth import Authentication, Keys
+from tokenmill_api.batches.files import Files
+from tokenmill_api.batches.ledger import Ledger
+from tokenmill_api.batches.storage import Storage
+from tokenmill_api.chores.destinations import parse_destinations
+from tokenmill_api.chores.outboxes import Outboxes
 from tokenmill_api.context import FrontEnd
 from tokenmill_api.errors import install_error_handlers
 from tokenmill_api.observe import observe
 from tokenmill_api.openapi import finish_document
 from tokenmill_api.pools import Pools
 from tokenmill_api.quotas import Quotas
-from tokenmill_api.routes import generate, jobs, responses, system, tokenize
+from tokenmill_api.routes import batches, files, generate, jobs, responses, system, tokenize
 from tokenmill_api.served import ServedModel
 from tokenmill_api.submit import Policy, Submitter
 
@@ -35,14 +40,27 @@ def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[
 def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
     keys = Keys(settings.api_keys)
     policy = _policy(settings, keys)
+    storage = Storage(settings.files_location)
+    hooked = _tenants_with_webhooks(settings.webhooks, keys)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, FrontEnd]]:
         async with Store(settings.redis_url) as store:
-            pools = Pools(store, models)
-            submitter = Submitter(store, pools, policy)
+            pools, ledger = Pools(store, models), Ledger(store)
+            if hooked:  # so that events are kept even before the first chores process starts
+                with suppress(StoreUnavailable):
+                    await Outboxes(store, [pool.id for pool in pools], hooked).watch()
+            parts = FrontEnd(
+                store=store,
+                pools=pools,
+                submitter=Submitter(store, pools, policy),
+                ledger=ledger,
+                files=Files(ledger, storage),
+                keep_alive_seconds=settings.keep_alive_seconds,
+                batch_retention_seconds=settings.batch_retention_seconds,
+            )
             tasks = [asyncio.create_task(pool.run()) for pool in pools]
-            yield {"front_end": FrontEnd(store, pools, submitter, settings.keep_alive_seconds)}
+            yield {"front_end": parts}
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -54,12 +72,20 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
         lifespan=lifespan,
     )
     install_error_handlers(app)
-    for routes in (generate, responses, jobs, tokenize, system):
+    for routes in (generate, responses, jobs, files, batches, tokenize, system):
         app.include_router(routes.router)
     app.add_middleware(Authentication, keys=keys)
     observe(app, settings)
     finish_document(app)
     return app
+
+
+def _tenants_with_webhooks(entries: Sequence[str], keys: Keys) -> set[str]:
+    tenants = set(parse_destinations(entries))
+    if strangers := sorted(tenants - keys.tenants):
+        known = ", ".join(sorted(keys.tenants))
+        raise StartupError(f"TOKENMILL_WEBHOOKS names {strangers[0]!r}; the tenants are: {known}")
+    return tenants
 
 
 def _policy(settings: ApiSettings, keys: Keys) -> Policy:

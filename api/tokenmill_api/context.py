@@ -7,6 +7,8 @@ from fastapi import Request
 
 from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
+from tokenmill_api.batches.files import Files
+from tokenmill_api.batches.ledger import Ledger
 from tokenmill_api.limits import MAX_BODY_BYTES, decode_json
 from tokenmill_api.pools import Pools
 from tokenmill_api.submit import Submitter
@@ -17,7 +19,10 @@ class FrontEnd:
     store: Store
     pools: Pools
     submitter: Submitter
+    ledger: Ledger
+    files: Files
     keep_alive_seconds: float
+    batch_retention_seconds: int
 
 
 def front_end(request: Request) -> FrontEnd:

@@ -1,28 +1,26 @@
 """The one way from a request's body to a queued job."""
 
 import asyncio
-import hashlib
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.broker.idempotency import KeyConflict, find_job_id, reserve_job_id
-from tokenmill.broker.keys import idempotency_key
+from tokenmill.broker.idempotency import find_job_id, reserve_job_id
 from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreUnavailable
-from tokenmill.errors import RequestError
 from tokenmill.jobs import Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Request
 from tokenmill_api.endpoints import DIALECTS
 from tokenmill_api.history import load_history
-from tokenmill_api.pools import Pools
+from tokenmill_api.idempotency import digest_of, refusing_reuse, stored_key
+from tokenmill_api.pools import Pool, Pools
 from tokenmill_api.quotas import Quotas
 from tokenmill_api.replies import Reply
 
-MAX_IDEMPOTENCY_KEY_LENGTH = 255
 # Enough that a few slow grammars or long prompts leave threads for everyone else.
 _PREPARING_THREADS = 32
 _RESUBMIT_DELAYS = (0.05, 0.5)
@@ -65,20 +63,12 @@ class Submitter:
         if submission.idempotency_key is None:
             reply = await self._prepare(submission, request)
             return request, await self._enqueue(reply, self._terms(submission, request, reply))
-        try:
-            return request, await self._submit_once(submission, request)
-        except KeyConflict:
-            raise RequestError(
-                "This Idempotency-Key was already used for a different request.",
-                param="Idempotency-Key",
-                status=409,
-                code="idempotency_key_reused",
-            ) from None
+        key = stored_key(submission.tenant, submission.idempotency_key)
+        with refusing_reuse():
+            return request, await self._submit_once(submission, request, key)
 
-    async def _submit_once(self, submission: Submission, request: Request) -> Reply:
-        key = _redis_key(submission)
-        canonical = msgspec.json.encode([submission.url, submission.body], order="sorted")
-        digest = hashlib.sha256(canonical).hexdigest()
+    async def _submit_once(self, submission: Submission, request: Request, key: str) -> Reply:
+        digest = digest_of(submission.url, submission.body)
         job_id = await find_job_id(self._store, key, digest)
         pool = self._pools.named(request.model)
         if job_id and (earlier := await Reply.load(pool, job_id)):
@@ -97,22 +87,9 @@ class Submitter:
             history = await load_history(
                 self._pools, request.previous_response_id, submission.tenant
             )
-        prepared = await asyncio.get_running_loop().run_in_executor(
-            self._threads, DIALECTS[submission.url].prepare, request, pool.model, history
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads, make_job, new_job_id(pool.id), pool, submission, request, history
         )
-        job = Job(
-            id=new_job_id(pool.id),
-            prompts=prepared.prompts,
-            params=prepared.params,
-            model=pool.model.card.name,
-            fingerprint=pool.model.card.fingerprint,
-            lane=submission.lane or (Lane.BACKGROUND if request.background else Lane.INTERACTIVE),
-            tenant=submission.tenant,
-            cache_salt=prepared.cache_salt,
-            created_at=time.time(),
-            traceparent=submission.traceparent,
-        )
-        return Reply(pool, submission.url, job, prepared.view)
 
     def _terms(
         self, submission: Submission, request: Request, reply: Reply, key: str = ""
@@ -124,6 +101,7 @@ class Submitter:
             view=reply.view,
             stored=request.store,
             idempotency_key=key,
+            announced_as=_announced_as(submission, request),
             max_queued=policy.max_queued_jobs,
             max_attempts=policy.max_attempts,
             deadline_seconds=submission.deadline_seconds or policy.deadline_seconds,
@@ -144,6 +122,30 @@ class Submitter:
         return reply if is_new else await Reply.load(reply.pool, job.id) or reply
 
 
+def make_job(
+    job_id: str,
+    pool: Pool,
+    submission: Submission,
+    request: Request,
+    history: Sequence[dict[str, Any]],
+) -> Reply:
+    """Blocks. Live requests and batch rows both become jobs here."""
+    prepared = DIALECTS[submission.url].prepare(request, pool.model, history)
+    job = Job(
+        id=job_id,
+        prompts=prepared.prompts,
+        params=prepared.params,
+        model=pool.model.card.name,
+        fingerprint=pool.model.card.fingerprint,
+        lane=submission.lane or (Lane.BACKGROUND if request.background else Lane.INTERACTIVE),
+        tenant=submission.tenant,
+        cache_salt=prepared.cache_salt,
+        created_at=time.time(),
+        traceparent=submission.traceparent,
+    )
+    return Reply(pool, submission.url, job, prepared.view)
+
+
 async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     """Submitting twice is safe, and tells whether a try whose reply was lost took effect."""
     for delay in _RESUBMIT_DELAYS:
@@ -154,11 +156,8 @@ async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     return await reply.pool.producer.submit(reply.job, terms)
 
 
-def _redis_key(submission: Submission) -> str:
-    key = submission.idempotency_key
-    if not key or len(key) > MAX_IDEMPOTENCY_KEY_LENGTH:
-        raise RequestError(
-            f"Idempotency-Key must have 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters.",
-            param="Idempotency-Key",
-        )
-    return idempotency_key(submission.tenant, key)
+def _announced_as(submission: Submission, request: Request) -> Literal["job", "response"] | None:
+    """A client that waits on its connection needs no webhook."""
+    if submission.lane is Lane.BACKGROUND:
+        return "job"
+    return "response" if request.background else None

@@ -12,11 +12,12 @@ from tokenmill.errors import StartupError
 from tokenmill_ops.commands.api import api
 from tokenmill_ops.commands.bench import bench
 from tokenmill_ops.commands.serve import serve
+from tokenmill_ops.commands.status import status
 from tokenmill_ops.commands.worker import worker
 from tokenmill_ops.flags import SettingsError, with_flags
 from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE
 
-COMMANDS: tuple[Callable[..., None], ...] = (serve, api, worker, bench)
+COMMANDS: tuple[Callable[..., None], ...] = (serve, api, worker, status, bench)
 
 
 def main() -> None:

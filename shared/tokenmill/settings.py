@@ -47,17 +47,34 @@ class ProcessSettings(BaseSettings):
     """Send OpenTelemetry traces to this OTLP/HTTP collector. Needs the `tracing` extra."""
 
 
-class ApiSettings(ProcessSettings):
+class SubmitterSettings(ProcessSettings):
+    """What front ends and chores share, since both turn requests into jobs."""
+
     model: Names = Field([DEFAULT_MODEL], min_length=1)
     """A Hugging Face name or a folder; NAME=SOURCE serves it under another name. Repeatable."""
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: int = Field(8000, ge=0, le=65535)
-    """The port to listen on."""
     data_dir: Path = Field(default_factory=_default_data_dir)
     """Where to keep data on this machine."""
     logits_processor: Names = []
     """An installed logits processor that requests may use. Repeatable."""
+    files_url: str | None = None
+    """Where files and batch results go, such as s3://bucket/prefix. By default, in --data-dir."""
+    webhooks: Names = Field([], repr=False)
+    """TENANT:SECRET:URL, repeatable. Use the variable, since other users can see a flag."""
+    max_queued_jobs: int = Field(1_000_000, ge=1)
+    """Unfinished jobs in one lane of one model, past which requests get 429."""
+    max_attempts: int = Field(3, ge=2)
+    """A job fails once this many workers in a row were lost without logging a token for it."""
+
+    @property
+    def files_location(self) -> str:
+        return self.files_url or str(self.data_dir / "files")
+
+
+class ApiSettings(SubmitterSettings):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on."""
     api_keys: Names = Field([], repr=False)
     """TENANT:KEY, repeatable. Prefer the variable, since other users can see a flag."""
     allow_anonymous: bool = False
@@ -66,20 +83,25 @@ class ApiSettings(ProcessSettings):
     """Unfinished jobs that a tenant may have: N for every tenant, or TENANT:N. Repeatable."""
     tenant_tokens_per_minute: Names = []
     """Prompt and output tokens that a tenant may use: N or TENANT:N. Repeatable."""
-    max_queued_jobs: int = Field(1_000_000, ge=1)
-    """Unfinished jobs in one lane of one model, past which requests get 429."""
-    max_attempts: int = Field(3, ge=2)
-    """A job fails once this many workers in a row were lost without logging a token for it."""
     deadline_seconds: float = Field(24 * _HOUR, gt=0)
     """A job that has not ended this long after its submission expires."""
     retention_seconds: float = Field(24 * _HOUR, gt=0)
     """How long to keep an ended job that was submitted, stored or given an idempotency key."""
     foreground_retention_seconds: float = Field(600, gt=0)
     """How long to keep any other ended job."""
+    batch_retention_seconds: int = Field(30 * 24 * 3600, ge=1, le=10**10)
+    """How long to keep an ended batch, and a batch's file that has no expiry of its own."""
     keep_alive_seconds: float = Field(10, gt=0)
     """The silence after which a stream gets a keep-alive comment."""
     drain_seconds: float = Field(5, ge=0)
     """How long open requests get to finish at shutdown. Their jobs run on either way."""
+
+
+class ChoresSettings(SubmitterSettings):
+    chores_redis_url: str | None = None
+    """A store for rq alone, which a cluster needs. Losing it loses no work."""
+    batch_window: int | None = Field(None, ge=1)
+    """A batch's rows in the queues at once. By default 4 a place in the fleet, at least 1024."""
 
 
 class WorkerSettings(ProcessSettings):

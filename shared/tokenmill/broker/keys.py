@@ -1,7 +1,13 @@
-"""Every Redis key and channel. The scripts build the same names with `key(kind, ...)`."""
+"""Every Redis key and channel. The scripts build the same names with `key(kind, ...)`.
+
+The only others start with `rq:`. They are rq's own, and hold nothing that has to last.
+"""
 
 import hashlib
 from enum import StrEnum
+
+LEDGER = "ledger"
+"""Stands in a pool's place in the keys of files, batches and chores, which span pools."""
 
 
 class Kind(StrEnum):
@@ -39,6 +45,24 @@ class Kind(StrEnum):
     """A sorted set of workers, by their free places."""
     WAKE = "wake"
     """`:<worker>`, the channel on which a worker hears of new jobs."""
+    HOOKED = "hooked"
+    """A sorted set of the tenants that have a webhook, by when a process last said so."""
+    OUTBOX = "outbox"
+    """`:<tenant>`, a sorted set of `<version> <type> <id> <time>` events, by their next attempt."""
+
+    # The ledger has the two kinds above, and these.
+    RECORD = "record"
+    """`:<file or batch>`, a hash."""
+    INDEX = "index"
+    """`:<listing>:<tenant>`, a sorted set of the ids in one of a tenant's listings."""
+    CHECKPOINT = "checkpoint"
+    """`:<batch>`, a string: how far a running batch has come, and its rows in the queues."""
+    RESULTS = "results"
+    """`:<batch>`, a string: the latest results, until they are enough to be worth a file."""
+    AGENDA = "agenda"
+    """`:<chore>`, a sorted set of that chore's subjects, by the time at which they are due."""
+    LEASES = "leases"
+    """`:<chore>`, a hash: the lease on each subject that is being worked on."""
 
 
 def pool_prefix(pool: str) -> str:
@@ -50,7 +74,11 @@ def pool_key(pool: str, kind: Kind, *parts: str) -> str:
     return pool_prefix(pool) + ":".join([kind, *parts])
 
 
+def ledger_key(kind: Kind, *parts: str) -> str:
+    return pool_key(LEDGER, kind, *parts)
+
+
 def idempotency_key(tenant: str, key: str) -> str:
-    """A string, `<digest of the request> <job>`. Hashed, since the key is a user's text."""
+    """A string, `<digest of the request> <id>`. Hashed, since the key is a user's text."""
     digest = hashlib.sha256(f"{len(tenant)}:{tenant}{key}".encode()).hexdigest()
     return f"tokenmill:idempotency:{digest[:32]}"

@@ -2,16 +2,21 @@
 
 import asyncio
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import msgspec
 
 from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.store import Store
+from tokenmill.events import Event
 from tokenmill.jobs import FORMAT_VERSION, Job, Lane, Status, pool_of
 
 _SWEEP_LIMIT = 256
+# A script holds up every other client, so many jobs go in several.
+_JOBS_PER_SCRIPT = 64
 
 
 class Quota(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -44,6 +49,10 @@ class Terms:
     """Whether the Responses API may retrieve it."""
     idempotency_key: str = ""
     """The Redis key to delete along with the job."""
+    listed: bool = True
+    """Whether it shows among its tenant's jobs."""
+    announced_as: Literal["job", "response"] | None = None
+    """The kind of webhook event that its ending gives."""
     max_queued: int = 1_000_000
     quota: Quota = field(default_factory=Quota)
     max_attempts: int = 3
@@ -82,6 +91,23 @@ class JobState(msgspec.Struct, frozen=True, kw_only=True):
 _STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]
 
 
+@dataclass(frozen=True, slots=True)
+class EndedJob:
+    job: Job
+    view: bytes
+    log: bytes
+
+    def events(self) -> list[Event]:
+        return msgspec.json.decode(self.log, type=list[Event])
+
+
+@dataclass(frozen=True, slots=True)
+class Collection:
+    ended: list[EndedJob]
+    unknown_ids: list[str]
+    is_partial: bool
+
+
 class Producer:
     """For one pool."""
 
@@ -91,35 +117,34 @@ class Producer:
 
     async def submit(self, job: Job, terms: Terms) -> bool:
         """False if a job of this id exists already. Raises Refused past a limit."""
-        if pool_of(job.id) != self.pool:
-            raise ValueError(f"{job.id} does not belong to pool {self.pool}")
-        footprint = Footprint.of(job)
-        described = {
-            "version": FORMAT_VERSION,
-            "id": job.id,
-            "lane": job.lane,
-            "tenant": job.tenant,
-            "fingerprint": job.fingerprint,
-            "choices": job.num_choices,
-            "least_tokens": footprint.least_tokens,
-            "most_tokens": footprint.most_tokens,
-            "prompt_tokens": sum(map(len, job.prompts)),
-            "quota": terms.quota,
-            "url": terms.url,
-            "stored": terms.stored,
-            "idempotency_key": terms.idempotency_key,
-            "max_queued": terms.max_queued,
-            "max_attempts": terms.max_attempts,
-            "deadline_ms": math.ceil(terms.deadline_seconds * 1000),
-            "retention_ms": math.ceil(terms.retention_seconds * 1000),
-        }
-        encode = msgspec.json.encode
-        outcome, wait_seconds = await self._store.run(
-            "submit", self.pool, encode(described), encode(job), terms.view
-        )
+        arguments = self._arguments(job, terms)
+        outcome, wait_seconds = await self._store.run("submit", self.pool, *arguments)
         if outcome not in (b"created", b"exists"):
             raise Refused(outcome.decode(), wait_seconds)
         return bool(outcome == b"created")
+
+    async def submit_many(self, jobs: Sequence[tuple[Job, Terms]]) -> None:
+        """Passes over a job that exists or that a limit keeps out, which `collect` then tells."""
+        for start in range(0, len(jobs), _JOBS_PER_SCRIPT):
+            chunk = jobs[start : start + _JOBS_PER_SCRIPT]
+            arguments = [each for job, terms in chunk for each in self._arguments(job, terms)]
+            await self._store.run("submit_many", self.pool, *arguments)
+
+    async def collect(self, job_ids: Sequence[str], max_bytes: int) -> Collection:
+        """Reads those that have ended, whole, and stops once it has `max_bytes` of them."""
+        ended, unknown, is_partial = await self._store.run(
+            "collect", self.pool, max_bytes, *job_ids
+        )
+        return Collection(
+            [EndedJob(msgspec.json.decode(job, type=Job), view, log) for job, view, log in ended],
+            [job_id.decode() for job_id in unknown],
+            bool(is_partial),
+        )
+
+    async def discard(self, job_ids: Sequence[str]) -> None:
+        """Deletes unlisted jobs, ended or not, and leaves nothing for the sweep."""
+        for start in range(0, len(job_ids), _JOBS_PER_SCRIPT):
+            await self._store.run("discard", self.pool, *job_ids[start : start + _JOBS_PER_SCRIPT])
 
     async def quota_used(self, tenant: str) -> tuple[int, int]:
         """A tenant's unfinished jobs, and its tokens of the last minute."""
@@ -159,6 +184,33 @@ class Producer:
             reap = int(self._store.settled)
             more, keys = await self._store.run("sweep", self.pool, _SWEEP_LIMIT, reap)
             await asyncio.gather(*(self._store.run_on("forget_key", key, job) for job, key in keys))
+
+    def _arguments(self, job: Job, terms: Terms) -> tuple[bytes, bytes, bytes]:
+        if pool_of(job.id) != self.pool:
+            raise ValueError(f"{job.id} does not belong to pool {self.pool}")
+        footprint = Footprint.of(job)
+        described = {
+            "version": FORMAT_VERSION,
+            "id": job.id,
+            "lane": job.lane,
+            "tenant": job.tenant,
+            "fingerprint": job.fingerprint,
+            "choices": job.num_choices,
+            "least_tokens": footprint.least_tokens,
+            "most_tokens": footprint.most_tokens,
+            "prompt_tokens": sum(map(len, job.prompts)),
+            "quota": terms.quota,
+            "url": terms.url,
+            "stored": terms.stored,
+            "idempotency_key": terms.idempotency_key,
+            "listed": terms.listed,
+            "announced_as": terms.announced_as or False,
+            "max_queued": terms.max_queued,
+            "max_attempts": terms.max_attempts,
+            "deadline_ms": math.ceil(terms.deadline_seconds * 1000),
+            "retention_ms": math.ceil(terms.retention_seconds * 1000),
+        }
+        return msgspec.json.encode(described), msgspec.json.encode(job), terms.view
 
     def _job_key(self, job_id: str) -> str:
         return pool_key(self.pool, Kind.JOB, job_id)

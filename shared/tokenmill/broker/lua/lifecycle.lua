@@ -1,4 +1,5 @@
 -- The steps of a job's life. A job changes state through these and in no other way.
+-- include outbox
 
 local function create_queues()
   for _, lane in ipairs(LANES) do
@@ -55,19 +56,35 @@ local function append(job, event)
 end
 
 -- The entry of `retained` has to outlive the job's hash, so it says what else to remove.
-local function retain(id, milliseconds)
+local function retained_entry(id)
   local job = read_job(id, 'tenant', 'idempotency_key')
-  local entry = table.concat({id, job.idempotency_key, job.tenant}, ' ')
-  redis.call('ZADD', key('retained'), now_ms + milliseconds, entry)
+  return table.concat({id, job.idempotency_key, job.tenant}, ' ')
+end
+
+local function retain(id, milliseconds)
+  redis.call('ZADD', key('retained'), now_ms + milliseconds, retained_entry(id))
   redis.call('PEXPIREAT', key('job', id), now_ms + milliseconds)
   redis.call('PEXPIREAT', key('log', id), now_ms + milliseconds)
 end
 
--- The only ending: it revokes the lease, appends the last event and leaves the queue.
+-- A response's event has the status that the Responses API shows, which is not always its job's.
+local function announce_ending(job, status)
+  if job.announced_as == 'job' then return announce(job.tenant, 'job.' .. status, job.id) end
+  local last = redis.call('XREVRANGE', key('log', job.id), '+', '-', 'COUNT', 1)[1]
+  if status == 'completed' and last and string.find(last[2][2], '["f",0,"length"', 9, true) then
+    status = 'incomplete'
+  elseif status == 'expired' then
+    status = 'failed'
+  end
+  announce(job.tenant, 'response.' .. status, 'resp_' .. string.sub(job.id, 5))
+end
+
+-- The only ending: it revokes the lease, appends the last event, leaves the queue and writes the
+-- webhook's event.
 local function end_job(id, status, code, message)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms')
+    'retention_ms', 'announced_as')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
@@ -76,6 +93,7 @@ local function end_job(id, status, code, message)
   redis.call('HDEL', key('job', id), 'lease')
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
+  if job.announced_as then announce_ending(job, status) end
   append(job, cjson.encode({'e', status, code, message, now_ms}))
   redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
   retain(id, job.retention_ms)

@@ -1,0 +1,85 @@
+"""What is to be done and when. It is kept in the ledger, so rq's store holds nothing that lasts."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tokenmill.broker.keys import LEDGER
+from tokenmill.broker.store import Store
+
+LEASE_SECONDS = 4
+"""A chore whose process is silent for this long is handed out again."""
+_LEASE_MS = LEASE_SECONDS * 1000
+
+
+class Chore(StrEnum):
+    VALIDATE = "validate"
+    """Reads a batch's file through, and keeps a clean copy of its rows."""
+    FEED = "feed"
+    """Takes a batch's ended rows out of the queues, and puts the next ones in."""
+    ASSEMBLE = "assemble"
+    """Writes a batch's output and error files, and ends it."""
+    EXPIRE = "expire"
+    """Removes the record of a file or a batch."""
+    DISCARD = "discard"
+    """Deletes a path from storage."""
+    DELIVER = "deliver"
+    """Sends a tenant's webhook events."""
+
+
+class LeaseLost(Exception):
+    """The chore is another's now, or its process is stopping."""
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """One run of a chore, under one lease."""
+
+    chore: Chore
+    subject: str
+    lease: str
+    is_over: bool = False
+
+    def check(self) -> None:
+        """Cuts long work short. It only saves effort: the fence is in the store."""
+        if self.is_over:
+            raise LeaseLost
+
+
+class Agenda:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def add(self, chore: Chore, subject: str, delay_seconds: float = 0) -> None:
+        """Does nothing if it is on the agenda already."""
+        await self._store.run("add_chore", LEDGER, chore, subject, round(delay_seconds * 1000))
+
+    async def take(self, room: Mapping[Chore, int]) -> tuple[list[Turn], float]:
+        """Leases what is due and has room. Also returns the seconds until more is due."""
+        lease = _new_lease()
+        wanted = [each for chore, count in room.items() if count > 0 for each in (chore, count)]
+        taken, next_ms = await self._store.run("take_chores", LEDGER, lease, _LEASE_MS, *wanted)
+        turns = [Turn(Chore(chore.decode()), subject.decode(), lease) for chore, subject in taken]
+        return turns, next_ms / 1000
+
+    async def begin(self, offered: Turn) -> Turn | None:
+        """Swaps the lease for a new one, so that of two runs of one offer only the first begins."""
+        turn = Turn(offered.chore, offered.subject, _new_lease())
+        return turn if await self._hold(offered, turn.lease) else None
+
+    async def renew(self, turn: Turn) -> bool:
+        return await self._hold(turn, turn.lease)
+
+    async def release(self, turn: Turn, again_in_seconds: float | None) -> None:
+        """None strikes the chore off."""
+        delay = () if again_in_seconds is None else (round(again_in_seconds * 1000),)
+        await self._store.run("release_chore", LEDGER, turn.chore, turn.subject, turn.lease, *delay)
+
+    async def _hold(self, turn: Turn, lease: str) -> bool:
+        arguments = (turn.chore, turn.subject, turn.lease, lease, _LEASE_MS)
+        return bool(await self._store.run("hold_chore", LEDGER, *arguments))
+
+
+def _new_lease() -> str:
+    return secrets.token_hex(8)

@@ -1,0 +1,255 @@
+"""The second stage of a batch: its rows pass through the queues, a window of them at a time.
+
+A round reads the rows that have ended and prepares the next ones. It commits both in one step,
+and only then submits the new jobs and deletes the old. So whenever it is cut short, the
+checkpoint names every job that may exist, and the next round makes up the rest.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import msgspec
+
+from tokenmill.broker.producer import EndedJob, Producer, Terms
+from tokenmill.broker.store import Store, StoreFull
+from tokenmill.jobs import Job
+from tokenmill_api.batches.agenda import Chore, LeaseLost, Turn
+from tokenmill_api.batches.ledger import Change, Checkpoint, Ledger, Progress, Row
+from tokenmill_api.batches.records import Batch, BatchStatus
+from tokenmill_api.batches.rows import RowReader, job_id_for, render
+from tokenmill_api.batches.scratch import Result, scratch_path, split_row, write_part
+from tokenmill_api.batches.storage import Storage
+from tokenmill_api.pools import Pool, Pools
+from tokenmill_api.replies import Reply
+
+_LEAST_WINDOW, _ROWS_PER_PLACE = 1024, 4
+_WINDOW_BYTES = 64 * 2**20
+_ROUND_ROWS, _ROUND_BYTES = 256, 4 * 2**20
+_SPILL_BYTES = 2**20
+_READ_BYTES = 128 * 2**10
+# After this long a batch gives its thread to the next one.
+_TURN_SECONDS = 2.0
+_SHORTEST_PAUSE, _LONGEST_HELD_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
+# A row that nobody collects in this time is simply run again.
+_ROW_RETENTION_SECONDS = 24 * 3600
+
+
+@dataclass(slots=True)
+class _Round:
+    batch: Batch
+    before: Checkpoint
+    now_ms: int
+    window: dict[int, Row]
+    next_row: int
+    next_offset: int
+    ended: list[tuple[Row, Pool, EndedJob]] = field(default_factory=list)
+    missing: list[Row] = field(default_factory=list)
+    """In the window with no job: the last round was cut short, or a queue was full."""
+    harvested: list[Row] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    usage: Counter[str] = field(default_factory=Counter)
+    new_jobs: list[Reply] = field(default_factory=list)
+    has_more: bool = False
+    """There is work for another round at once."""
+
+    @property
+    def is_stopping(self) -> bool:
+        is_overdue = self.now_ms >= self.batch.expires_at * 1000
+        return is_overdue or self.batch.status is BatchStatus.CANCELLING
+
+    def settle(self, row: Row, result: Result | None) -> None:
+        del self.window[row.number]
+        self.harvested.append(row)
+        if result:
+            self.results.append(result)
+
+
+class Feeder:
+    def __init__(
+        self, store: Store, storage: Storage, pools: Pools, terms: Terms, window: int | None
+    ) -> None:
+        """`terms` holds the operator's limits. With no `window`, it follows the fleet's size."""
+        self._store = store
+        self._ledger = Ledger(store)
+        self._storage = storage
+        self._pools = {pool.id: pool for pool in pools}
+        self._reader = RowReader(pools)
+        self._terms = terms
+        self._window = window
+
+    async def feed(self, turn: Turn) -> float | None:
+        """Returns the seconds until the batch needs another turn, if it does."""
+        window = self._window or await self._window_for_fleet()
+        progress = await self._ledger.progress(turn.subject)
+        await self._discard(progress.batch, progress.checkpoint.harvested)
+        ends_at = time.monotonic() + _TURN_SECONDS
+        while (pause := await self._run_round(turn, progress, window)) is not None:
+            if pause > _LONGEST_HELD_PAUSE or time.monotonic() > ends_at:
+                break
+            await asyncio.sleep(pause)
+            turn.check()
+            progress = await self._ledger.progress(turn.subject)
+        return pause
+
+    async def abandon(self, progress: Progress) -> None:
+        """Takes a batch's rows out of the queues."""
+        checkpoint = progress.checkpoint
+        await self._discard(progress.batch, [*checkpoint.window, *checkpoint.harvested])
+
+    async def _window_for_fleet(self) -> int:
+        states = [await pool.state() for pool in self._pools.values()]
+        places = sum(worker.max_batch for state in states for worker in state.workers)
+        return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
+
+    async def _run_round(self, turn: Turn, progress: Progress, window: int) -> float | None:
+        batch, before, now_ms = progress
+        rows = {row.number: row for row in before.window}
+        this = _Round(batch, before, now_ms, rows, before.next_row, before.next_offset)
+        if not rows and (this.is_stopping or this.next_row == batch.total):
+            change = Change(status=BatchStatus.FINALIZING, next_chore=Chore.ASSEMBLE)
+            await self._ledger.commit(turn, batch, change)
+            return None
+        await self._collect(this)
+        await self._storage.run(self._work, this, window)
+        if this.harvested or this.next_row > before.next_row:
+            await self._commit(turn, this)
+        with suppress(StoreFull):  # they stay in the window, and harvesting makes room
+            await self._submit(this)
+        await self._discard(batch, this.harvested)
+        if this.new_jobs and not await self._ledger.agenda.renew(turn):
+            await self._withdraw(this)
+            raise LeaseLost
+        return _pause(this)
+
+    async def _collect(self, this: _Round) -> None:
+        for pool_id, rows in self._by_pool(this.batch, this.before.window).items():
+            if (pool := self._pools.get(pool_id)) is None:  # its model is no longer served
+                this.missing += rows.values()
+                continue
+            found = await pool.producer.collect(list(rows), _ROUND_BYTES)
+            this.ended += [(rows[ended.job.id], pool, ended) for ended in found.ended]
+            this.missing += [rows[job_id] for job_id in found.unknown_ids]
+            this.has_more |= found.is_partial
+
+    def _work(self, this: _Round, window: int) -> None:
+        """Blocks."""
+        for row, pool, ended in this.ended:
+            this.settle(row, render(this.batch, row.number, pool, ended, this.usage))
+        if this.is_stopping:
+            for row in [] if this.has_more else list(this.window.values()):
+                this.settle(row, None)
+            return
+        # Reading storage for every few rows would gain nothing.
+        has_room = window - len(this.window) >= max(1, window // 8)
+        if this.missing or (has_room and this.next_row < this.batch.total):
+            with self._storage.open(this.before.rows_path, _READ_BYTES) as file:
+                self._prepare_missing(this, file)
+                self._prepare_next(this, file, window)
+
+    def _prepare_missing(self, this: _Round, file: BinaryIO) -> None:
+        for row in sorted(this.missing, key=lambda row: row.offset):
+            file.seek(row.offset)
+            prepared = self._reader.prepare(this.batch, row.number, split_row(file.readline())[1])
+            if isinstance(prepared, Result):
+                this.settle(row, prepared)
+            elif prepared.pool.id == row.pool:
+                this.new_jobs.append(prepared)
+            else:  # it names no model, and the only one is now another
+                this.harvested.append(row)
+                this.window[row.number] = msgspec.structs.replace(row, pool=prepared.pool.id)
+
+    def _prepare_next(self, this: _Round, file: BinaryIO, window: int) -> None:
+        file.seek(this.next_offset)
+        room = _WINDOW_BYTES - sum(row.size for row in this.window.values())
+        last_row = this.next_row + max(_ROUND_ROWS, window // 4)
+        last_offset = this.next_offset + _ROUND_BYTES
+        while this.next_row < this.batch.total and len(this.window) < window and room > 0:
+            if this.next_row >= last_row or this.next_offset >= last_offset:
+                this.has_more = True
+                return
+            number, line = this.next_row, file.readline()
+            prepared = self._reader.prepare(this.batch, number, split_row(line)[1])
+            if isinstance(prepared, Result):
+                this.results.append(prepared)
+            else:
+                this.window[number] = Row(number, this.next_offset, len(line), prepared.pool.id)
+                this.new_jobs.append(prepared)
+                room -= len(line)
+            this.next_row += 1
+            this.next_offset += len(line)
+
+    async def _commit(self, turn: Turn, this: _Round) -> None:
+        batch, before = this.batch, this.before
+        results = b"".join(result.encode() for result in this.results)
+        unspilled_bytes, last_part = before.unspilled_bytes + len(results), before.last_part
+        if has_spilled := unspilled_bytes >= _SPILL_BYTES:
+            results = await self._ledger.unspilled_results(batch.id) + results
+            last_part = scratch_path(batch, "results")
+            await self._storage.run(write_part, self._storage, last_part, before.last_part, results)
+            results, unspilled_bytes = b"", 0
+        checkpoint = Checkpoint(
+            rows_path=before.rows_path,
+            next_row=this.next_row,
+            next_offset=this.next_offset,
+            window=list(this.window.values()),
+            harvested=this.harvested,
+            last_part=last_part,
+            unspilled_bytes=unspilled_bytes,
+            committed_ms=this.now_ms,
+        )
+        added = Counter("completed" if result.is_success else "failed" for result in this.results)
+        fields = {
+            name: getattr(batch, name) + count for name, count in (added + this.usage).items()
+        }
+        change = Change(fields=fields, has_spilled=has_spilled)
+        await self._ledger.commit(turn, batch, change, checkpoint, results)
+
+    async def _submit(self, this: _Round) -> None:
+        jobs: defaultdict[Pool, list[tuple[Job, Terms]]] = defaultdict(list)
+        for reply in this.new_jobs:
+            terms = Terms(
+                url=reply.url,
+                view=reply.view,
+                listed=False,
+                max_queued=self._terms.max_queued,
+                max_attempts=self._terms.max_attempts,
+                deadline_seconds=this.batch.expires_at - this.now_ms / 1000,
+                retention_seconds=_ROW_RETENTION_SECONDS,
+            )
+            jobs[reply.pool].append((reply.job, terms))
+        for pool, its_jobs in jobs.items():
+            await pool.producer.submit_many(its_jobs)
+
+    async def _withdraw(self, this: _Round) -> None:
+        """A chore that was frozen may have queued rows that its successor is done with."""
+        wanted: set[Row] = set()
+        with suppress(LeaseLost):  # the batch has ended
+            wanted.update((await self._ledger.progress(this.batch.id)).checkpoint.window)
+        await self._discard(this.batch, set(this.window.values()) - wanted)
+
+    async def _discard(self, batch: Batch, rows: Iterable[Row]) -> None:
+        for pool_id, by_job in self._by_pool(batch, rows).items():
+            await Producer(self._store, pool_id).discard(list(by_job))
+
+    @staticmethod
+    def _by_pool(batch: Batch, rows: Iterable[Row]) -> dict[str, dict[str, Row]]:
+        pools: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+        for row in rows:
+            pools[row.pool][job_id_for(batch, row.number, row.pool)] = row
+        return pools
+
+
+def _pause(this: _Round) -> float:
+    """Until a quarter of the rows in the queues should have ended, at the latest rate."""
+    if this.has_more or not this.window:
+        return 0
+    if not this.before.window:
+        return _SHORTEST_PAUSE
+    seconds = (this.now_ms - this.before.committed_ms) / 1000
+    seconds *= len(this.window) / (4 * len(this.harvested)) if this.harvested else 0.5
+    return min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -1,0 +1,118 @@
+"""From a row to its job, by the way of a live request, and from the job's log to its result."""
+
+import asyncio
+import hashlib
+import logging
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from tokenmill.broker.producer import EndedJob
+from tokenmill.errors import RequestError
+from tokenmill.events import Ended
+from tokenmill.jobs import Lane, Status
+from tokenmill_api.batches.records import Batch
+from tokenmill_api.batches.scratch import Result
+from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.history import load_history
+from tokenmill_api.limits import decode_json
+from tokenmill_api.pools import Pool, Pools
+from tokenmill_api.replies import Reply
+from tokenmill_api.submit import Submission, make_job
+
+logger = logging.getLogger(__name__)
+
+_UNEXPECTED = "The server met an error, which is in its log."
+
+
+def job_id_for(batch: Batch, row: int, pool: str) -> str:
+    """Always the same, so that feeding a row twice queues it once."""
+    suffix = batch.id.removeprefix(Batch.id_prefix)
+    digest = hashlib.sha256(f"{suffix} {row}".encode()).hexdigest()
+    return f"job_{suffix[:14]}{pool}{digest[:24]}"
+
+
+class RowReader:
+    """Made on the event loop. Its methods block, and run on another thread."""
+
+    def __init__(self, pools: Pools) -> None:
+        self._pools = pools
+        self._loop = asyncio.get_running_loop()
+
+    def prepare(self, batch: Batch, row: int, raw_body: bytes) -> Reply | Result:
+        """The row's job, or the error that a live request would have had."""
+        try:
+            body = decode_json(raw_body)
+            request = DIALECTS[batch.endpoint].parse(body)
+            pool = self._pools.named(request.model)
+        except Exception as error:
+            return _refused(batch, row, error)
+        try:
+            history = self._history(request.previous_response_id, batch.tenant)
+        except RequestError as error:  # the store's absence is not the row's fault
+            return _refused(batch, row, error)
+        if request.store:  # its job goes as soon as it has ended
+            request = request.model_copy(update={"store": False, "background": False})
+        submission = Submission(url=batch.endpoint, body=body, tenant=batch.tenant, lane=Lane.BATCH)
+        try:
+            return make_job(job_id_for(batch, row, pool.id), pool, submission, request, history)
+        except Exception as error:
+            return _refused(batch, row, error)
+
+    def _history(self, response_id: str | None, tenant: str) -> list[dict[str, Any]]:
+        if response_id is None:
+            return []
+        loading = load_history(self._pools, response_id, tenant)
+        return asyncio.run_coroutine_threadsafe(loading, self._loop).result()
+
+
+def render(
+    batch: Batch, row: int, pool: Pool, ended: EndedJob, usage: Counter[str]
+) -> Result | None:
+    """Adds a success's tokens to `usage`. None for a row that the batch's window cut short."""
+    events = ended.events()
+    match events[-1:]:
+        case [Ended(status=Status.COMPLETED)]:
+            pass
+        case [Ended(status=Status.EXPIRED)]:
+            return None
+        case [Ended(code=code, message=message)]:
+            return _failed(row, ended.job.id, RequestError(message, status=500, code=code))
+    try:
+        tokenizer = pool.model.card.tokenizer
+        fold = DIALECTS[batch.endpoint].renderer(ended.job, ended.view, tokenizer, streaming=False)
+        for event in events:
+            fold.feed(event)
+        body = fold.body(Status.COMPLETED)
+        response = {"status_code": 200, "request_id": ended.job.id, "body": body}
+        result = Result(row, True, msgspec.json.encode({"response": response, "error": None}))
+    except Exception as error:
+        return _refused(batch, row, error)
+    _add_usage(usage, body["usage"])
+    return result
+
+
+def _add_usage(total: Counter[str], usage: dict[str, Any]) -> None:
+    given, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    total["input_tokens"] += usage[f"{given}_tokens"]
+    total["cached_tokens"] += usage[f"{given}_tokens_details"]["cached_tokens"]
+    total["output_tokens"] += usage[f"{made}_tokens"]
+    total["reasoning_tokens"] += usage.get(f"{made}_tokens_details", {}).get("reasoning_tokens", 0)
+
+
+def _refused(batch: Batch, row: int, error: Exception) -> Result:
+    """Whatever goes wrong with one row, the others go on."""
+    if not isinstance(error, RequestError):
+        logger.error("row %d of %s failed", row + 1, batch.id, exc_info=error)
+        error = RequestError(_UNEXPECTED, status=500)
+    return _failed(row, "", error)
+
+
+def _failed(row: int, job_id: str, error: RequestError) -> Result:
+    body = error.body()
+    fields = {
+        "response": {"status_code": error.status, "request_id": job_id, "body": body},
+        "error": {"code": error.code or body["error"]["type"], "message": error.message},
+    }
+    return Result(row, False, msgspec.json.encode(fields))

@@ -1,0 +1,1 @@
+"""`tokenmill chores`: the rq jobs that run batches, deliver webhooks and expire files."""

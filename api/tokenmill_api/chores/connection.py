@@ -1,0 +1,69 @@
+"""rq's connection. It is blocking, and it cannot be to a cluster, where rq's keys would scatter."""
+
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from redis import Redis, RedisError, Sentinel
+from redis.connection import parse_url
+
+from tokenmill.broker.address import public_url
+from tokenmill.errors import StartupError
+
+_CONNECT_SECONDS = 2
+_REPLY_SECONDS = 15
+_SENTINEL_PORT = 26379
+# Each of rq's workers holds one while it waits.
+_MAX_CONNECTIONS = 10_000
+
+
+def connect(url: str) -> Redis:
+    """Raises StartupError unless the store answers."""
+    try:
+        connection = _create(url)
+        is_cluster = connection.info("cluster").get("cluster_enabled")
+    except (ValueError, TypeError):
+        # The parser's own message may quote part of a password.
+        raise StartupError(f"--chores-redis-url {public_url(url)} is not valid") from None
+    except RedisError as error:
+        raise StartupError(f"cannot reach Redis at {public_url(url)}: {error}") from error
+    if is_cluster:
+        raise _no_cluster()
+    return connection
+
+
+def _create(url: str) -> Redis:
+    options: dict[str, Any] = {
+        "protocol": 2,
+        "socket_timeout": _REPLY_SECONDS,
+        "socket_connect_timeout": _CONNECT_SECONDS,
+        "max_connections": _MAX_CONNECTIONS,
+    }
+    scheme, _, topology = urlsplit(url).scheme.partition("+")
+    if topology == "cluster":
+        raise _no_cluster()
+    if topology == "sentinel":
+        return _through_sentinel(url, scheme, options)
+    return Redis.from_url(url, **options)
+
+
+def _through_sentinel(url: str, scheme: str, options: dict[str, Any]) -> Redis:
+    parts = urlsplit(url)
+    credentials, _, hosts = parts.netloc.rpartition("@")
+    options = options | parse_url(f"{scheme}://{credentials}@?{parts.query}")
+    if options.pop("connection_class", None):
+        options["ssl"] = True
+    login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    sentinel = Sentinel(
+        [(each.hostname or "localhost", each.port or _SENTINEL_PORT) for each in addresses],
+        sentinel_kwargs=options | login | {"socket_timeout": _CONNECT_SECONDS, "retry": None},
+    )
+    service, _, database = parts.path.strip("/").partition("/")
+    master: Redis = sentinel.master_for(unquote(service), db=int(database or 0), **options)
+    return master
+
+
+def _no_cluster() -> StartupError:
+    return StartupError(
+        "rq cannot use a Redis Cluster: give it a store of its own with --chores-redis-url"
+    )

@@ -1,0 +1,88 @@
+"""`tokenmill chores`: checks the stores, reads the models and works until a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from redis import Redis
+
+from tokenmill.broker.producer import Terms
+from tokenmill.broker.store import Store, StoreUnavailable, check_store
+from tokenmill.logs import configure_logging
+from tokenmill.settings import ChoresSettings
+from tokenmill_api.app import open_models
+from tokenmill_api.batches.agenda import Agenda, Chore
+from tokenmill_api.batches.feeding import Feeder
+from tokenmill_api.batches.ledger import Ledger
+from tokenmill_api.batches.storage import Storage
+from tokenmill_api.chores.connection import connect
+from tokenmill_api.chores.destinations import Destination, parse_destinations
+from tokenmill_api.chores.dispatcher import POLL_SECONDS, Dispatcher, Duty
+from tokenmill_api.chores.duties import ledger_duties
+from tokenmill_api.chores.outboxes import Outboxes
+from tokenmill_api.chores.webhooks import Webhooks, open_session
+from tokenmill_api.pools import Pools
+from tokenmill_api.served import ServedModel
+
+logger = logging.getLogger(__name__)
+
+# With no webhook, a look at the outboxes only forgets the tenants that once had one.
+_UNHOOKED_POLL_SECONDS = 15
+
+
+def run(settings: ChoresSettings) -> None:
+    """Blocks until SIGTERM or SIGINT."""
+    configure_logging(settings.log_level, settings.log_format)
+    destinations = parse_destinations(settings.webhooks)
+    check_store(settings.redis_url)
+    connection = connect(settings.chores_redis_url or settings.redis_url)
+    storage = Storage(settings.files_location)
+    storage.check()
+    models = open_models(settings.model, settings.logits_processor)
+    gc.freeze()
+    asyncio.run(_serve(settings, models, storage, connection, destinations))
+
+
+async def _serve(
+    settings: ChoresSettings,
+    models: Sequence[ServedModel],
+    storage: Storage,
+    connection: Redis,
+    destinations: Mapping[str, Destination],
+) -> None:
+    async with Store(settings.redis_url) as store, open_session() as session:
+        ledger, pools = Ledger(store), Pools(store, models)
+        limits = Terms(max_queued=settings.max_queued_jobs, max_attempts=settings.max_attempts)
+        feeder = Feeder(store, storage, pools, limits, settings.batch_window)
+        outboxes = Outboxes(store, [pool.id for pool in pools], destinations.keys())
+        duties = ledger_duties(ledger, storage, feeder)
+        # A thread for each tenant, so that none waits for another's destination.
+        webhooks = Webhooks(outboxes, destinations, session)
+        duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
+        dispatcher = Dispatcher(ledger.agenda, connection, duties)
+        seconds = POLL_SECONDS if destinations else _UNHOOKED_POLL_SECONDS
+        working = asyncio.gather(
+            _watch_outboxes(outboxes, ledger.agenda, dispatcher, seconds), dispatcher.run()
+        )
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, working.cancel)
+        logger.info("chores are ready, with files in %s", storage.public_url)
+        try:
+            with suppress(asyncio.CancelledError):
+                await working
+        finally:
+            await dispatcher.stop()
+
+
+async def _watch_outboxes(
+    outboxes: Outboxes, agenda: Agenda, dispatcher: Dispatcher, seconds: float
+) -> None:
+    while True:
+        with suppress(StoreUnavailable):
+            for tenant in await outboxes.watch():
+                await agenda.add(Chore.DELIVER, tenant)
+                dispatcher.wake()
+        await asyncio.sleep(seconds)

@@ -1,0 +1,140 @@
+"""Whether a batch's time grows in step with its rows, and its memory not at all.
+
+    python -m benchmarks.batch_scale [--rows 10000 100000]
+
+Each size gets a new fleet: a store that syncs every write, a worker on the scripted model, and the
+real `tokenmill api` and `tokenmill chores`. The time runs from the start of the upload to the end
+of the download, and every result is checked. Memory is each process's peak RSS, so it needs Linux.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from tests.support import MODEL
+from tests.support.fleet import Fleet
+from tests.support.waiting import free_port, wait_for
+from tokenmill.catalog import open_model
+
+URL = "/v1/chat/completions"
+TIME_ALLOWANCE, MEMORY_ALLOWANCE = 1.2, 1.5
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: int
+    seconds: float
+    peak_bytes: dict[str, int]
+
+
+def write_input(path, rows):
+    with path.open("w") as file:
+        for number in range(rows):
+            messages = [{"role": "user", "content": f"Name a colour for {number}."}]
+            body = {"model": MODEL, "messages": messages, "max_tokens": 1, "temperature": 0}
+            line = {"custom_id": f"row-{number}", "method": "POST", "url": URL, "body": body}
+            file.write(json.dumps(line) + "\n")
+
+
+def run_batch(http, source):
+    """The number of results, each of which has been seen to be in its place."""
+    with source.open("rb") as file:
+        uploaded = http.post("/v1/files", data={"purpose": "batch"}, files={"file": file})
+    asked = {"input_file_id": uploaded.raise_for_status().json()["id"], "endpoint": URL}
+    batch = http.post("/v1/batches", json=asked).raise_for_status().json()
+    while batch["status"] in ("validating", "in_progress", "finalizing"):
+        time.sleep(0.1)
+        batch = http.get(f"/v1/batches/{batch['id']}").raise_for_status().json()
+    if batch["status"] != "completed" or batch["error_file_id"]:
+        raise RuntimeError(f"the batch did not complete: {batch}")
+    count = 0
+    with http.stream("GET", f"/v1/files/{batch['output_file_id']}/content") as download:
+        for line in download.iter_lines():
+            if json.loads(line)["custom_id"] != f"row-{count}":
+                raise RuntimeError(f"line {count + 1} of the output is out of place: {line}")
+            count += 1
+    return count
+
+
+@contextmanager
+def command(fleet, name, ready, *flags):
+    """A new interpreter, since a forked process would count its parent's torch as its own."""
+    shared = [f"--model={fleet.model}", f"--redis-url={fleet.redis_url}"]
+    words = [name, *shared, f"--data-dir={fleet.folder / 'data'}", *flags]
+    environment = {key: value for key, value in os.environ.items() if "TOKENMILL_" not in key}
+    log = fleet.log_path(name)
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tokenmill_ops", *words], env=environment, stderr=output
+        )
+    try:
+        wait_for(lambda: ready in log.read_text() or process.poll() is not None, name)
+        if process.poll() is not None:
+            raise RuntimeError(log.read_text())
+        yield process.pid
+    finally:
+        process.kill()
+        process.wait()
+
+
+def peak_rss(pid):
+    return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
+
+
+def measure(card, rows):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        fleet, port = stack.enter_context(Fleet(folder, card)), free_port()
+        pids = {
+            "api": stack.enter_context(command(fleet, "api", "listening", f"--port={port}")),
+            "chores": stack.enter_context(command(fleet, "chores", "are ready")),
+            "worker": fleet.start_worker(max_batch=128, max_step_tokens=4096).pid,
+            "store": fleet.store.process.pid,
+        }
+        http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+        stack.enter_context(http)
+        source = folder / "in.jsonl"
+        write_input(source, 200)
+        run_batch(http, source)  # a first batch loads kernels and scripts
+        write_input(source, rows)
+        started = time.perf_counter()
+        if (count := run_batch(http, source)) != rows:
+            raise RuntimeError(f"{count} results for {rows} rows")
+        seconds = time.perf_counter() - started
+        peaks = {name: peak_rss(pid) for name, pid in pids.items()}
+        peaks["store's data"] = fleet.store.client.info("memory")["used_memory_peak"]
+        return Run(rows, seconds, peaks)
+
+
+def report(small, large):
+    """Prints a table, and returns whether every ratio is within its limit."""
+    figures = [("seconds", small.seconds, large.seconds, TIME_ALLOWANCE * large.rows / small.rows)]
+    figures += [
+        (f"{name}, peak MiB", peak / 2**20, large.peak_bytes[name] / 2**20, MEMORY_ALLOWANCE)
+        for name, peak in small.peak_bytes.items()
+    ]
+    print(f"| | {small.rows:,} rows | {large.rows:,} rows | Ratio | Limit |\n|---|---|---|---|---|")
+    for name, first, second, limit in figures:
+        print(f"| {name} | {first:.1f} | {second:.1f} | {second / first:.2f} | {limit:.3g} |")
+    return all(second / first <= limit for _, first, second, limit in figures)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rows", type=int, nargs=2, default=[10_000, 100_000], metavar="N")
+    sizes, card = parser.parse_args().rows, open_model(MODEL)
+    sys.exit(0 if report(*(measure(card, rows) for rows in sizes)) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`tokenmill batch`: a client of the Files and Batch APIs."""
