@@ -66,6 +66,7 @@ def test_a_password_works_and_stays_out_of_logs(tmp_path, card):
         url = server.url.replace("//", "//:s3cret%2F%40@")
         with Fleet(tmp_path, card, redis_url=url) as fleet:
             processes = fleet.start_api(log_level="debug"), fleet.start_worker(log_level="debug")
+            fleet.finish(fleet.submit(HELLO))
             server.kill()
             wait_for(lambda: all("is away" in process.log for process in processes))
             server.start()
