@@ -28,11 +28,11 @@ def cluster(tmp_path_factory):
 
 @contextmanager
 def running(folder, card, cluster):
-    cluster.wait_until_up()
     with Fleet(folder, card, redis_url=cluster.url) as fleet:
         worker = fleet.start_worker(step_seconds=0.01, wait=False)
         fleet.start_api()
         wait_for(worker.is_ready, "the worker")
+        cluster.wait_until_up()
         yield fleet
 
 
@@ -89,7 +89,7 @@ def test_two_models_on_two_nodes_and_idempotency_keys_on_all(tmp_path, card, clu
     models = [f"{name}={card.folder}" for name in names.values()]
     with Fleet(tmp_path, card, redis_url=cluster.url) as fleet:
         for model in models:
-            fleet.start_worker(model=model, wait=False)
+            fleet.start_worker(model=model, kernels="torch", wait=False)
         fleet.start_api(model=models)
 
         def complete(model, key=None):

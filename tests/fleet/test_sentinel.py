@@ -55,7 +55,7 @@ def test_the_fleet_leaves_a_primary_that_was_replaced_and_does_not_know(tmp_path
 def test_what_the_replica_never_got_is_generated_again_or_reported_lost(tmp_path, card):
     with running(tmp_path, card) as (group, fleet):
         complete = fleet.client().completions.create
-        request = ENDLESS | {"max_tokens": 200, "seed": 3, "stream": True}
+        request = ENDLESS | {"max_tokens": 100, "seed": 3, "stream": True}
         fleet.workers[0].freeze()
         rewound = complete(**request)
         wait_for_replica(group.primary)
@@ -82,7 +82,7 @@ def test_a_wrong_url_is_refused_with_its_cause_and_without_its_passwords(tmp_pat
         check_store(group.url)
         for url, cause in [
             (group.url.replace(SERVICE, "other"), "No master found for 'other'"),
-            (group.url.replace(SENTINEL_PASSWORD, "hush"), "invalid username-password"),
+            (group.url.replace(SENTINEL_PASSWORD, "hush"), rf":{group.sentinel.port} - .*invalid"),
             (group.url.replace(PASSWORD, "hush"), "invalid username-password"),
             (group.url.replace(f"/{SERVICE}/1", ""), "HOSTS/SERVICE"),
             (group.url + "&colour=blue", "not valid"),

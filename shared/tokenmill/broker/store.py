@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -39,6 +40,8 @@ _AWAY = (
     OSError,
 )
 _AWAY_REPLIES = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
+# redis-py names a sentinel that it cannot use by listing every option of its client.
+_CLIENT_REPR = re.compile(r"<redis\..*?host=([^,]+),port=(\d+).*?\)>\)>\)>")
 
 
 class StoreUnavailable(Exception):
@@ -212,7 +215,7 @@ class Store:
         except (*_AWAY, exceptions.ResponseError) as error:
             if not isinstance(error, _AWAY) and not str(error).startswith(_AWAY_REPLIES):
                 raise
-            cause = str(error) or "no reply in time"
+            cause = _CLIENT_REPR.sub(r"\1:\2", str(error)) or "no reply in time"
             if self._has_answered and not self._away:
                 logger.warning("Redis at %s is away: %s", self.public_url, cause)
             self._away, self._last_failure = True, time.monotonic()
