@@ -1,0 +1,161 @@
+#   docker compose up                                   # the API at http://127.0.0.1:8000
+#   docker compose up --scale worker=3
+#   docker compose --profile gpu up --scale worker=0
+#   docker compose --profile monitoring up              # Grafana at http://127.0.0.1:3000
+#
+# A variable with no value here takes it from your shell or from .env. See docs/deployment.md.
+
+name: tokenmill
+
+x-environment: &environment
+  TOKENMILL_REDIS_URL: redis://redis:6379
+  TOKENMILL_MODEL:
+  TOKENMILL_LOGITS_PROCESSOR:
+  TOKENMILL_LOG_LEVEL:
+  TOKENMILL_LOG_FORMAT:
+  TOKENMILL_OTLP_ENDPOINT:
+  HF_TOKEN:
+
+x-submitter-environment: &submitter-environment
+  <<: *environment
+  TOKENMILL_FILES_URL:
+  TOKENMILL_WEBHOOKS:
+  AWS_ACCESS_KEY_ID:
+  AWS_SECRET_ACCESS_KEY:
+  AWS_DEFAULT_REGION:
+  AWS_ENDPOINT_URL:
+
+x-process: &process
+  restart: unless-stopped
+  stop_grace_period: 30s
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  networks: [default, store]
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-submitter: &submitter
+  <<: *process
+  build: {context: ., dockerfile: ops/Dockerfile, target: api}
+  volumes: ["cache:/cache", "files:/data"]
+
+x-worker: &worker
+  <<: *process
+  volumes: ["cache:/cache"]
+  environment:
+    <<: *environment
+    TOKENMILL_THREADS:
+    TOKENMILL_MAX_BATCH:
+    TOKENMILL_KV_CACHE_TOKENS:
+    TOKENMILL_GPU_MEMORY_UTILIZATION:
+    TOKENMILL_QUANTIZE:
+    TOKENMILL_SPECULATE:
+
+services:
+  redis:
+    image: valkey/valkey:9.1
+    command:
+      - valkey-server
+      - --dir
+      - /data
+      - --appendonly
+      - "yes"
+      - --appendfsync
+      - always
+      - --save
+      - ""
+      - --maxmemory
+      - ${REDIS_MAXMEMORY:-2gb}
+      - --maxmemory-policy
+      - noeviction
+      # It has no password, and no network but the private one.
+      - --protected-mode
+      - "no"
+    restart: unless-stopped
+    networks: [store]
+    volumes: ["redis:/data"]
+    healthcheck:
+      test: valkey-cli ping | grep -q PONG
+      interval: 2s
+      start_period: 5m
+
+  api:
+    <<: *submitter
+    # The later flag wins: once API_ADDRESS is set, the front end does not start without keys.
+    command: api --host=0.0.0.0 --port=8000 --allow-anonymous ${API_ADDRESS:+--no-allow-anonymous}
+    ports: ["${API_ADDRESS:-127.0.0.1}:${API_PORT:-8000}:8000"]
+    environment:
+      <<: *submitter-environment
+      TOKENMILL_API_KEYS:
+      TOKENMILL_TENANT_MAX_QUEUED_JOBS:
+      TOKENMILL_TENANT_TOKENS_PER_MINUTE:
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/ready")
+      interval: 10s
+      timeout: 10s
+      start_period: 5m
+
+  chores:
+    <<: *submitter
+    command: chores
+    environment: *submitter-environment
+
+  worker:
+    <<: *worker
+    build:
+      context: .
+      dockerfile: ops/Dockerfile
+      target: worker
+      args: [TORCH_INDEX_URL]
+    command: worker --device=cpu --metrics-port=9100
+
+  gpu-worker:
+    <<: *worker
+    profiles: [gpu]
+    build: {context: ., dockerfile: ops/Dockerfile, target: gpu-worker}
+    command: worker --device=cuda --metrics-port=9100
+    networks:
+      default: {aliases: [worker]} # the name under which Prometheus finds workers
+      store:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, device_ids: ["${GPU_ID:-0}"], capabilities: [gpu]}
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./ops/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./ops/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus:/prometheus
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    depends_on: [prometheus]
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./ops/monitoring/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./ops/monitoring/grafana/dashboards:/var/lib/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+
+networks:
+  store: {internal: true}
+
+volumes:
+  cache:
+  files:
+  grafana:
+  prometheus:
+  redis:

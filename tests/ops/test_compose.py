@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.ops.deployment import ROOT, compose_containers, read_compose
+
+
+def services(**variables):
+    return read_compose(**variables)["services"]
+
+
+def mounts_of(service):
+    return {volume["target"]: volume["source"] for volume in service["volumes"]}
+
+
+def test_profiles_hold_all_that_a_laptop_does_not_need():
+    assert {name: service.get("profiles") for name, service in services().items()} == {
+        **dict.fromkeys(["redis", "api", "chores", "worker"]),
+        "gpu-worker": ["gpu"],
+        "prometheus": ["monitoring"],
+        "grafana": ["monitoring"],
+    }
+
+
+def test_by_default_only_loopback_is_published_and_the_store_is_private():
+    ports = [port for service in services().values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    store = services()["redis"]
+    assert "ports" not in store
+    assert all(read_compose()["networks"][name].get("internal") for name in store["networks"])
+
+
+def test_publishing_elsewhere_makes_the_front_end_insist_on_keys():
+    assert compose_containers()["api"].settings.allow_anonymous
+    assert services(API_ADDRESS="0.0.0.0")["api"]["ports"][0]["host_ip"] == "0.0.0.0"
+    assert not compose_containers(API_ADDRESS="0.0.0.0")["api"].settings.allow_anonymous
+
+
+def test_settings_reach_the_services_that_need_them_and_no_others():
+    containers = compose_containers(TOKENMILL_MODEL="a/b", TOKENMILL_API_KEYS="team:key")
+
+    def holders(value):
+        return {name for name, each in containers.items() if value in each.variables.values()}
+
+    assert holders("a/b") == {"api", "chores", "worker", "gpu-worker"}
+    assert holders("team:key") == {"api"}
+
+
+@pytest.mark.parametrize("name", ["worker", "gpu-worker"])
+def test_nothing_keeps_workers_from_scaling(name):
+    assert not {"ports", "container_name"} & services()[name].keys()
+
+
+def test_the_front_end_and_the_chores_share_their_files():
+    assert mounts_of(services()["api"])["/data"] == mounts_of(services()["chores"])["/data"]
+
+
+def test_every_mounted_path_exists():
+    volumes = (volume for service in services().values() for volume in service["volumes"])
+    paths = [Path(volume["source"]) for volume in volumes if volume["type"] == "bind"]
+    assert paths and [path for path in paths if not path.exists()] == []
+
+
+def test_prometheus_finds_its_rules_and_its_targets():
+    config = yaml.safe_load((ROOT / "ops/monitoring/prometheus.yml").read_text())
+    for name in config["rule_files"]:
+        assert str(Path("/etc/prometheus", name)) in mounts_of(services()["prometheus"])
+    targets = set()
+    for job in config["scrape_configs"]:
+        targets.update(*(each["targets"] for each in job.get("static_configs", [])))
+        for each in job.get("dns_sd_configs", []):
+            targets.update(f"{name}:{each['port']}" for name in each["names"])
+    containers = compose_containers()
+    [alias] = services()["gpu-worker"]["networks"]["default"]["aliases"]
+    assert targets >= {
+        f"api:{containers['api'].settings.port}",
+        f"worker:{containers['worker'].settings.metrics_port}",
+        f"{alias}:{containers['gpu-worker'].settings.metrics_port}",
+    }
+
+
+def test_grafana_finds_its_dashboards():
+    [path] = (ROOT / "ops/monitoring/grafana/provisioning/dashboards").iterdir()
+    [provider] = yaml.safe_load(path.read_text())["providers"]
+    assert any(Path(mounts_of(services()["grafana"])[provider["options"]["path"]]).glob("*.json"))

@@ -1,0 +1,107 @@
+import kubernetes_validate
+import pytest
+
+from tests.ops.deployment import (
+    ROOT,
+    SECRETS,
+    kubernetes_containers,
+    manifests_of,
+    pod_templates,
+    read_manifests,
+)
+from tokenmill import __version__
+from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.catalog import pool_for
+from tokenmill.jobs import Lane
+
+OLDEST_KUBERNETES = "1.31"
+
+
+def validate(manifest):
+    kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
+
+
+def test_every_object_fits_its_schema():
+    built_in = [each for each in read_manifests() if not each["apiVersion"].startswith("keda.sh/")]
+    for manifest in built_in:
+        validate(manifest)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        validate(manifests_of("Deployment")["api"] | {"spek": {}})
+
+
+def test_every_selector_finds_the_pods_of_its_own_name():
+    pods = {name: pod["metadata"]["labels"] for name, pod in pod_templates().items()}
+    for kind in ("Service", "PodDisruptionBudget", "Deployment", "StatefulSet"):
+        for name, manifest in manifests_of(kind).items():
+            selector = manifest["spec"]["selector"]
+            wanted = selector.get("matchLabels", selector).items()
+            assert [pod for pod, labels in pods.items() if wanted <= labels.items()] == [name]
+
+
+def test_every_pod_meets_the_restricted_standard():
+    for pod in pod_templates().values():
+        [container] = pod["spec"]["containers"]
+        context = pod["spec"]["securityContext"] | container["securityContext"]
+        assert context["runAsNonRoot"] and context["runAsUser"] > 0
+        assert context["allowPrivilegeEscalation"] is False
+        assert context["capabilities"] == {"drop": ["ALL"]}
+        assert context["seccompProfile"] == {"type": "RuntimeDefault"}
+
+
+def test_caches_and_files_are_on_claims_that_many_nodes_can_mount():
+    claims = manifests_of("PersistentVolumeClaim")
+    assert all(claim["spec"]["accessModes"] == ["ReadWriteMany"] for claim in claims.values())
+
+    def claim_at(name, path):
+        spec = pod_templates()[name]["spec"]
+        [mount] = (m for m in spec["containers"][0]["volumeMounts"] if m["mountPath"] == path)
+        [volume] = (volume for volume in spec["volumes"] if volume["name"] == mount["name"])
+        return claims[volume["persistentVolumeClaim"]["claimName"]]
+
+    assert claim_at("api", "/data") is claim_at("chores", "/data")
+    assert claim_at("api", "/cache") is claim_at("chores", "/cache") is claim_at("worker", "/cache")
+
+
+def test_no_secret_is_committed_and_the_docs_say_how_to_make_it():
+    assert not manifests_of("Secret")
+    page = (ROOT / "docs/deployment.md").read_text()
+    assert all(f"--from-literal={key}=" in page for key in SECRETS)
+
+
+def test_the_images_are_of_this_release():
+    for deployment in manifests_of("Deployment").values():
+        [container] = deployment["spec"]["template"]["spec"]["containers"]
+        assert container["image"].endswith(f":{__version__}")
+
+
+def test_a_front_end_has_time_to_drain():
+    spec = pod_templates()["api"]["spec"]
+    _, pause = spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    drain = kubernetes_containers()["api"].settings.drain_seconds
+    assert int(pause) + drain < spec["terminationGracePeriodSeconds"]
+
+
+def test_keda_reads_the_length_of_every_lane_of_the_model():
+    spec = manifests_of("ScaledObject")["worker"]["spec"]
+    assert spec["minReplicaCount"] == 0
+    assert "replicas" not in manifests_of("Deployment")[spec["scaleTargetRef"]["name"]]["spec"]
+    pool = pool_for(kubernetes_containers()["worker"].variables["TOKENMILL_MODEL"])
+    streams = {trigger["name"]: trigger["metadata"]["stream"] for trigger in spec["triggers"]}
+    assert streams == {lane: pool_key(pool, Kind.QUEUE, lane) for lane in Lane}
+    assert set(spec["advanced"]["scalingModifiers"]["formula"].split(" + ")) == set(streams)
+    for trigger in spec["triggers"]:
+        # With a consumerGroup KEDA would count claimed jobs, of which a sleeping fleet has none.
+        assert trigger["metadata"].keys() == {"address", "stream", "streamLength"}
+
+
+def test_keda_can_reach_the_store_from_its_own_namespace():
+    service = manifests_of("Service")["redis"]
+    address = "{name}.{namespace}.svc:{port}".format(
+        **service["metadata"], port=service["spec"]["ports"][0]["port"]
+    )
+    [variable] = pod_templates()["redis"]["spec"]["containers"][0]["env"]
+    password = {"parameter": "password", **variable["valueFrom"]["secretKeyRef"]}
+    for trigger in manifests_of("ScaledObject")["worker"]["spec"]["triggers"]:
+        assert trigger["metadata"]["address"] == address
+        login = manifests_of("TriggerAuthentication")[trigger["authenticationRef"]["name"]]
+        assert login["spec"]["secretTargetRef"] == [password]
