@@ -5,7 +5,7 @@ from tokenmill_ops.supervisor.settings import ServeSettings
 
 
 def serve(settings: ServeSettings, context: typer.Context) -> None:
-    """Run a store, a front end and workers on this machine."""
+    """Run a store, a front end, chores and workers on this machine."""
     from tokenmill_ops.supervisor.main import run
 
     run(settings, as_variables(context.params))

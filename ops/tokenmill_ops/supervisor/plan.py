@@ -38,6 +38,7 @@ def make_plan(
     grace = settings.drain_seconds + GRACE_SECONDS
     services = [
         Service("the front end", tokenmill_command("api", *models), variables, grace_seconds=grace),
+        Service("the chores", tokenmill_command("chores", *models), variables),
     ]
     gpus = [] if settings.device == "cpu" else find_gpus()
     cores = [] if gpus or settings.threads else find_cores()

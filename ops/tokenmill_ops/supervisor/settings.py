@@ -1,11 +1,11 @@
-"""The settings of `tokenmill serve`: those of a front end and a worker, and how many workers."""
+"""The settings of `tokenmill serve`: those of the processes that it runs, and how many workers."""
 
 import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from tokenmill.settings import ApiSettings, WorkerSettings
+from tokenmill.settings import ApiSettings, ChoresSettings, WorkerSettings
 
 _MOST_WORKERS = 1024
 
@@ -24,7 +24,7 @@ def _check_workers(workers: str) -> str:
 
 
 # `model` is a list for a front end and one name for a worker. The front end's wins.
-class ServeSettings(ApiSettings, WorkerSettings):
+class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
     redis_url: str = ""
     """The store, as for `api`. By default, an embedded one in --data-dir."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
