@@ -46,11 +46,11 @@ class Container:
         return load_settings(self.settings_class, flags)
 
 
-def find_tool(*candidates):
-    """The first of these commands that is installed."""
+def find_tool(*candidates, trial):
+    """The first of these commands that is installed, and so succeeds with the words `trial`."""
     for words in (candidate.split() for candidate in candidates):
         is_on_path = shutil.which(words[0])
-        if is_on_path and not subprocess.run([*words, "--help"], capture_output=True).returncode:
+        if is_on_path and not subprocess.run(words + trial, capture_output=True).returncode:
             return words
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     return give_up(f"needs {' or '.join(candidates)}, which .ci/run installs")
@@ -59,7 +59,7 @@ def find_tool(*candidates):
 @cache
 def read_compose(**variables):
     """With every profile, and with none of the user's own variables."""
-    tool = find_tool("docker-compose config", "docker compose config")[:-1]
+    tool = find_tool("docker compose", "docker-compose", trial=["version"])
     words = [*tool, "--env-file", os.devnull, "--profile", "*", "config", "--format", "json"]
     variables |= {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
     result = subprocess.run(words, cwd=ROOT, env=variables, capture_output=True, text=True)
@@ -81,7 +81,7 @@ def compose_containers(**variables):
 
 @cache
 def read_manifests():
-    words = [*find_tool("kubectl kustomize"), ROOT / "ops/kubernetes"]
+    words = [*find_tool("kubectl kustomize", trial=["--help"]), ROOT / "ops/kubernetes"]
     return list(yaml.safe_load_all(subprocess.check_output(words)))
 
 
