@@ -1,6 +1,6 @@
 """OpenTelemetry spans, joined across processes by W3C `traceparent` values.
 
-OpenTelemetry is imported only once a Tracer is made. The provider never becomes the global one,
+The exporter is imported only once a Tracer is made. The provider never becomes the global one,
 which leaves FastAPI's own telemetry off: its spans would hold each request's path and query.
 """
 
@@ -18,7 +18,7 @@ Attributes: TypeAlias = Mapping[str, str | int | float | bool]
 
 _TRACES_PATH = "/v1/traces"
 _EXPORT_EVERY_MS = 1000
-# Also about the longest that a collector which is away can hold up an exit.
+# Short, since a collector that is away holds up an exit for a multiple of it.
 _EXPORT_TIMEOUT_SECONDS = 3
 
 

@@ -3,6 +3,7 @@
 const MOST_WORKER_ROWS = 100;
 const TONE_OF_STATUS = { in_progress: "busy", completed: "good", failed: "bad", expired: "bad" };
 
+const shortName = (model) => model.split("/").at(-1);
 const sumOf = (items, field) => items.reduce((total, item) => total + item[field], 0);
 
 function showHealth(text, tone) {
@@ -37,7 +38,7 @@ class FleetView {
 }
 
 function workerRow(worker) {
-  const about = element("small", {}, `${worker.device} · ${worker.model}`);
+  const about = element("small", {}, `${worker.device} · ${shortName(worker.model)}`);
   return row(
     element("td", { className: "name", title: worker.id }, worker.id, about),
     cell(
@@ -69,9 +70,9 @@ function jobRow(job) {
   const status = element("span", properties, job.status.replace("_", " "));
   status.dataset.tone = TONE_OF_STATUS[job.status] ?? "";
   return row(
-    cell("mono", job.id),
+    cell("mono id", job.id),
     cell("", status),
-    element("td", { title: job.model }, job.model.split("/").at(-1)),
+    element("td", { title: job.model }, shortName(job.model)),
     cell("", job.url.replace("/v1/", "")),
     cell("", job.lane),
     cell("number", formatCount(job.progress.generated_tokens)),

@@ -82,6 +82,7 @@ class ReplyView {
     const tokens = this.#pending.splice(0);
     const text = this.#decoder.decode(new Uint8Array(tokens.flatMap(({ bytes }) => bytes)));
     const span = element("span", { className: "token" }, text);
+    span.classList.toggle("break", text.startsWith("\n")); // or there is nothing to point at
     const surprise = (2 * sumOf(tokens, "logprob")) / FULL_SURPRISE;
     const percent = (share) => `${Math.round(100 * Math.min(Math.max(share, 0), 1))}%`;
     span.style.setProperty("--doubt", percent(surprise));
