@@ -15,7 +15,11 @@ from tokenmill_api.parsing.syntax import THINK_CLOSER, THINK_OPENER, CallFormat
 from tokenmill_api.tools import Tool, ToolUse
 
 ANY_OBJECT = {"type": "object"}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_CLOSED = {"additionalProperties": False}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, **_CLOSED}
+_PLAIN_KEYWORDS = frozenset(
+    {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+)
 _ANYTHING = "(?s:.*)"
 
 
@@ -126,4 +130,15 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
         return _NO_ARGUMENTS
     if tool.parameters.get("type", "object") != "object":
         raise grammar.GrammarError(f"the parameters of {tool.name!r} must have the type 'object'")
-    return tool.parameters | ANY_OBJECT
+    return tool.parameters | ANY_OBJECT | (_CLOSED if _lists_every_key(tool.parameters) else {})
+
+
+def _lists_every_key(schema: dict[str, Any]) -> bool:
+    """JSON Schema allows other keys by default, but a function takes no arguments made up."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() <= _PLAIN_KEYWORDS
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in listed for key in required)
+    )

@@ -11,10 +11,14 @@ from tokenmill.errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 128
+MAX_JSON_PARTS = 2**19
+"""Objects, arrays and keys. Decoding holds the GIL, and these are what makes it slow."""
 MAX_N = 128
 MAX_PROMPTS = 2048
 MAX_CHOICES = 4096
 """Prompts times `n`."""
+MAX_REPEATED_VALUES = 2**21
+"""What the choices after a prompt's first repeat of it: tokens and logprobs, or characters."""
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_LOGPROBS = 20
@@ -28,11 +32,15 @@ MAX_TOKENIZE_LENGTH = 2**21
 MAX_HELD_CALLS = 32
 """Calls in one reply, when a grammar holds them."""
 
+_MOST_VALUES_TO_SEARCH = 2**16
+
 Path = Iterable[str | int]
 
 
 def decode_json(raw: bytes) -> dict[str, Any]:
     """A request's body, in which every number is finite and every string is valid Unicode."""
+    if _count_parts(raw) > MAX_JSON_PARTS and _count_parts(_outside_strings(raw)) > MAX_JSON_PARTS:
+        raise RequestError(f"The body has more than {MAX_JSON_PARTS} objects, arrays and keys.")
     try:
         body = msgspec.json.decode(raw)
     except RecursionError:
@@ -50,6 +58,15 @@ def spell_path(path: Path) -> str:
     """A place in a body, as in `messages[0].content`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)
     return "".join(steps).removeprefix(".").encode(errors="backslashreplace").decode()
+
+
+def _count_parts(raw: bytes) -> int:
+    return sum(map(raw.count, (b"[", b"{", b":")))
+
+
+def _outside_strings(raw: bytes) -> bytes:
+    unescaped = raw.replace(rb"\\", b"").replace(rb"\"", b"")
+    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _too_deep() -> RequestError:
@@ -72,6 +89,8 @@ def _check_depth(body: dict[str, Any]) -> None:
 
 def _explain(raw: bytes) -> RequestError | None:
     """The standard library's parser accepts more, and so can show where the fault lies."""
+    if raw.count(b",") > _MOST_VALUES_TO_SEARCH:  # the search runs on the event loop
+        return None
     try:
         body = json.loads(raw)
         fault = _find_fault(body) if isinstance(body, dict) else None

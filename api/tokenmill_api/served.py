@@ -1,11 +1,12 @@
 """What the front end keeps ready for each model that it serves."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import RequestError
-from tokenmill.grammar import GrammarChecker
+from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin
 from tokenmill_api.prompts import PromptEncoder
 from tokenmill_api.templates import ChatTemplate, TemplateError, load_templates
@@ -20,6 +21,9 @@ class ServedModel:
         self.card = card
         self.plugins = plugins
         self.grammars = GrammarChecker(card)
+        # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
+        with suppress(GrammarError):  # a request that has a grammar is told, and the rest work
+            self.grammars.prepare()
         self.prompts = PromptEncoder(
             card.tokenizer, vocab_size=card.vocab_size, context_length=card.context_length
         )

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -19,6 +19,9 @@ from tokenmill.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LONGEST_CAUSE = 400
+# llguidance reads ahead through text that leaves no choice. It gives up at about 250,000 bytes,
+# but says so only at the next token.
+_LONGEST_FORCED_TEXT = 200_000
 
 # llguidance recurses along references and brackets, and a chain that overflows the stack kills
 # the process. Each level opens a bracket or takes a line, so bounding those bounds the depth.
@@ -91,6 +94,11 @@ class GrammarChecker:
         """Raises GrammarError unless a worker can generate from this grammar."""
         self.compile(grammar)
 
+    def can_begin_with(self, grammar: str, token_ids: Iterable[int]) -> bool:
+        """Whether any of these may be the first token."""
+        mask = self.compile(grammar).compute_bitmask()
+        return any(mask[token_id // 8] >> token_id % 8 & 1 for token_id in token_ids)
+
     def compile(self, grammar: str) -> LLMatcher:
         """A matcher at the start of the text. Slow for a large grammar, but releases the GIL."""
         parts = sum(map(grammar.count, ("{", "[", "(", r"\n")))
@@ -114,6 +122,8 @@ class GrammarChecker:
         matcher.compute_bitmask()  # some limits are met only here
         if matcher.is_error():
             raise GrammarError(readable_cause(matcher.get_error()))
+        if len(matcher.compute_ff_bytes()) > _LONGEST_FORCED_TEXT:
+            raise GrammarError(f"too large: it dictates more than {_LONGEST_FORCED_TEXT} bytes")
         return matcher
 
     def _vocabulary(self) -> LLTokenizer:

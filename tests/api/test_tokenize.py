@@ -24,8 +24,9 @@ def test_a_text_may_be_empty_or_longer_than_the_context(scripted):
         assert reply.json()["count"] == count
 
 
-def test_messages_have_the_ids_that_chat_gives_them(scripted):
-    body = {"messages": HELLO, "tools": tools_for(CHAT, WEATHER)}
+@pytest.mark.parametrize("tool_choice", ["auto", "none"])
+def test_messages_have_the_ids_that_chat_gives_them(scripted, tool_choice):
+    body = {"messages": HELLO, "tools": tools_for(CHAT, WEATHER), "tool_choice": tool_choice}
     generated = scripted.http.post(CHAT, json=body | {"max_tokens": 1, "return_token_ids": True})
     tokens = scripted.http.post("/tokenize", json=body).json()["tokens"]
     assert tokens == generated.json()["prompt_token_ids"]
@@ -45,6 +46,7 @@ def test_tokenizer_info_has_what_an_evaluation_harness_reads(scripted, card):
         ("/tokenize", {"prompt": "a" * (MAX_TOKENIZE_LENGTH + 1)}, 400, "prompt"),
         ("/tokenize", {"messages": HELLO, "chat_template": "a"}, 400, "chat_template"),
         ("/tokenize", {"prompt": "a", "model": "other"}, 404, "model"),
+        ("/tokenize", {"messages": HELLO, "reasoning_effort": "low"}, 400, "reasoning_effort"),
         ("/detokenize", {"tokens": [-1]}, 400, "tokens"),
         ("/detokenize", {"tokens": [49152]}, 400, "tokens"),
     ],

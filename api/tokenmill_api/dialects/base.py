@@ -15,7 +15,7 @@ from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.dialects.fields import SharedFields
 from tokenmill_api.dialects.rendering import Renderer, View
-from tokenmill_api.limits import MAX_CHOICES
+from tokenmill_api.limits import MAX_CHOICES, MAX_REPEATED_VALUES
 from tokenmill_api.served import ServedModel
 
 __all__ = ["Dialect", "Length", "Prepared", "Renderer", "Request"]
@@ -76,7 +76,7 @@ class Request(SharedFields):
             **self._filters(model),
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            **self._token_rules(model),
+            **self._token_rules(model, grammar),
             grammar=grammar,
             processors=self._processors(model),
             min_tokens=self.min_tokens,
@@ -106,6 +106,12 @@ class Request(SharedFields):
             raise RequestError(message, param="best_of")
         if num_prompts * self.n > MAX_CHOICES:
             message = f"'n' times the number of prompts may be at most {MAX_CHOICES}."
+            raise RequestError(message, param="n")
+
+    def check_repeats(self, num_values: int) -> None:
+        """For what every choice repeats, which costs a worker nothing but holds the event loop."""
+        if (self.n - 1) * num_values > MAX_REPEATED_VALUES:
+            message = "'n' is too high for a reply in which every choice repeats so long a prompt."
             raise RequestError(message, param="n")
 
     def _tokens_to_keep(self, length: Length, context_length: int) -> int | None:
@@ -155,7 +161,7 @@ class Request(SharedFields):
             filters |= {"top_p": 1.0, "top_k": 1}
         return filters
 
-    def _token_rules(self, model: ServedModel) -> dict[str, Any]:
+    def _token_rules(self, model: ServedModel, grammar: str | None) -> dict[str, Any]:
         bias = {_token_id(key): value for key, value in self.logit_bias.items()}
         allowed = tuple(sorted(set(self.allowed_token_ids or ())))
         model.prompts.check_ids(bias, "logit_bias")
@@ -165,6 +171,9 @@ class Request(SharedFields):
         if allowed and bad_words and {(token_id,) for token_id in allowed} <= set(bad_words):
             message = "'bad_words' bans every token in 'allowed_token_ids'."
             raise RequestError(message, param="bad_words")
+        if allowed and grammar and not model.grammars.can_begin_with(grammar, allowed):
+            message = "'allowed_token_ids' has no token that the output format can begin with."
+            raise RequestError(message, param="allowed_token_ids")
         return {
             "logit_bias": bias,
             "allowed_token_ids": allowed or None,

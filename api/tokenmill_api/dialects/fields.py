@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 
 Items: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
 """Reporting every fault of a long list would take far longer than reading it."""
+Entries: TypeAlias = Annotated[dict[str, _T], Field(fail_fast=True)]
 Phrase: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
 Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
@@ -93,12 +94,10 @@ class SharedFields(Fields):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: Annotated[
-        dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)
-    ] = {}
+    logit_bias: Entries[Annotated[float, Field(ge=-100, le=100)]] = {}
     allowed_token_ids: Annotated[Items[int], Field(min_length=1)] | None = None
     bad_words: Items[Phrase] = Field([], max_length=limits.MAX_BAD_WORDS)
-    logits_processor_args: dict[str, dict[str, Any]] = {}
+    logits_processor_args: Entries[dict[str, Any]] = {}
     """The arguments for each installed logits processor to apply, by its name."""
 
     min_tokens: Count = 0
@@ -162,7 +161,11 @@ class SharedFields(Fields):
             stated = _formats(
                 [param] * 4, wanted.json_schema, wanted.regex, wanted.choice, wanted.grammar
             )
-            formats += stated + [json_format(param, None)] * wanted.json_object
+            stated += [json_format(param, None)] * wanted.json_object
+            if not stated:  # a misspelt key would leave the reply free
+                kinds = "'json', 'json_object', 'regex', 'choice' or 'grammar'"
+                raise RequestError(f"'{param}' must have one of {kinds}.", param=param)
+            formats += stated
         formats += _formats(
             ["guided_json", "guided_regex", "guided_choice", "guided_grammar"],
             self.guided_json,
@@ -180,6 +183,9 @@ class SharedFields(Fields):
 def standard_format(param: str, kind: str, schema: JsonSchema | None) -> OutputFormat | None:
     """For OpenAI's three types of format."""
     if kind != "json_schema":
+        if schema and schema.json_schema is not None:
+            message = f"'{param}' has a schema, so its type must be 'json_schema', not {kind!r}."
+            raise RequestError(message, param=param)
         return json_format(param, None) if kind == "json_object" else None
     if schema is None or schema.json_schema is None:
         raise RequestError(f"'{param}' asks for a JSON schema, but has no 'schema'.", param=param)

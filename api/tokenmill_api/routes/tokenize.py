@@ -9,10 +9,10 @@ from pydantic import Field
 from tokenmill.errors import RequestError
 from tokenmill_api.context import front_end, read_json
 from tokenmill_api.conversation import write_prompt
-from tokenmill_api.dialects.chat.messages import Messages, Tools, tool_use
+from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
 from tokenmill_api.dialects.fields import Items, SharedFields
 from tokenmill_api.dialects.logprobs import LogprobWriter
-from tokenmill_api.dialects.turns import TemplateFields
+from tokenmill_api.dialects.turns import Effort, TemplateFields
 from tokenmill_api.dialects.validation import Fields
 from tokenmill_api.limits import MAX_TOKENIZE_LENGTH
 from tokenmill_api.openapi import json_body
@@ -29,6 +29,8 @@ class TokenizeRequest(TemplateFields):
     prompt: str | None = None
     messages: Messages | None = None
     tools: Tools = Field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    reasoning_effort: Effort | None = None
     add_special_tokens: bool | None = None
     """On for a prompt and off for messages, as when generating."""
     return_token_strs: bool = False
@@ -57,8 +59,9 @@ class TokenizeRequest(TemplateFields):
         if self.messages is None:
             return self.prompt or ""
         messages = [message.for_template() for message in self.messages]
-        use = tool_use(self.tools, "auto", is_parallel=True)
-        conversation = self.conversation(model, "messages", messages, use)
+        use = tool_use(self.tools, self.tool_choice, is_parallel=True)
+        effort = ("reasoning_effort", self.reasoning_effort)
+        conversation = self.conversation(model, "messages", messages, use, effort)
         return write_prompt(conversation, conversation.template(model))
 
 
@@ -74,13 +77,13 @@ class DetokenizeRequest(Fields):
 @router.post("/tokenize", openapi_extra=json_body(TokenizeRequest))
 async def tokenize(request: Request) -> Response:
     """The token ids that a prompt, or a conversation, has when it is sent for generation."""
-    return await _answer(TokenizeRequest.parse(await read_json(request)), request)
+    return await _answer(TokenizeRequest, request)
 
 
 @router.post("/detokenize", openapi_extra=json_body(DetokenizeRequest))
 async def detokenize(request: Request) -> Response:
     """The text of token ids, with their special tokens."""
-    return await _answer(DetokenizeRequest.parse(await read_json(request)), request)
+    return await _answer(DetokenizeRequest, request)
 
 
 @router.get("/tokenizer_info")
@@ -92,6 +95,8 @@ async def tokenizer_info(request: Request, model: str | None = None) -> Response
     return json_response({"tokenizer_class": "PreTrainedTokenizerFast", **shown})
 
 
-async def _answer(body: TokenizeRequest | DetokenizeRequest, request: Request) -> Response:
+async def _answer(kind: type[TokenizeRequest | DetokenizeRequest], request: Request) -> Response:
+    fields = await read_json(request)
+    body = await asyncio.to_thread(lambda: kind.parse(fields))
     model = front_end(request).pools.named(body.model).model
     return json_response(await asyncio.to_thread(body.answer, model))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenmill.errors import RequestError
-from tokenmill_api.limits import MAX_JSON_DEPTH, decode_json
+from tokenmill_api.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, decode_json
 
 texts = st.text('a[{"\\\0雪🦊')
 values = st.recursive(
@@ -53,3 +53,17 @@ def test_a_bad_body_is_refused_with_its_cause(raw, param, cause):
 def test_depth_counts_neither_siblings_nor_brackets_in_strings():
     assert decode_json(nested(MAX_JSON_DEPTH))
     assert decode_json(json.dumps({"a": "[" * 1000, "b": [[]] * 1000}).encode())
+
+
+@pytest.mark.parametrize("lead", ["", "\\", '"', '\\"'])
+def test_parts_are_counted_outside_strings_only(lead):
+    text = {"a": lead, "b": "[{:" * MAX_JSON_PARTS}
+    assert decode_json(json.dumps(text).encode()) == text
+    raw = b'{"a": %b, "b": [%b0]}' % (json.dumps(lead).encode(), b"[]," * MAX_JSON_PARTS)
+    with pytest.raises(RequestError, match="objects, arrays and keys"):
+        decode_json(raw)
+
+
+def test_a_fault_among_very_many_values_is_placed_by_its_offset():
+    with pytest.raises(RequestError, match=r"not valid JSON.*byte 200007"):
+        decode_json(b'{"a": [' + b"1," * 100_000 + b"NaN]}")

@@ -53,6 +53,8 @@ class ChatRequest(TurnRequest):
         )
         turn = self.plan(model, conversation, self.response_format.as_output())
         last = self.messages[-1]
+        echo = last.text() if self.echo and last.role == "assistant" else ""
+        self.check_repeats(len(echo))
         return self.convert(
             model,
             [turn.prompt],
@@ -64,7 +66,7 @@ class ChatRequest(TurnRequest):
                 version=VIEW_VERSION,
                 syntax=turn.syntax,
                 include_reasoning=self.include_reasoning,
-                echo=[last.text()] if self.echo and last.role == "assistant" else [],
+                echo=[echo] if echo else [],
             ),
         )
 

@@ -51,7 +51,7 @@ class CompletionRequest(Request):
         if output:
             with blaming(output.param):
                 model.grammars.check(output.grammar)
-        return self.convert(
+        prepared = self.convert(
             model,
             prompts,
             param="prompt",
@@ -61,6 +61,13 @@ class CompletionRequest(Request):
             echo_logprobs=self.logprobs if self.echo else None,
             view=View(version=VIEW_VERSION, echo=self._echo(prompts)),
         )
+        self.check_repeats(sum(map(len, prepared.prompts)) * self._values_per_prompt_token())
+        return prepared
+
+    def _values_per_prompt_token(self) -> int:
+        counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        logprobs = sum(count + 1 for count in counts if count is not None)
+        return self.echo + self.return_token_ids + logprobs
 
     def _prompts(self) -> Sequence[str | list[int]]:
         if not self.prompt and not isinstance(self.prompt, str):

@@ -11,7 +11,7 @@ from pydantic import Field
 from tokenmill.errors import RequestError
 from tokenmill_api import limits
 from tokenmill_api.dialects.base import Prepared
-from tokenmill_api.dialects.fields import Count, Items, JsonSchema, standard_format
+from tokenmill_api.dialects.fields import Count, Entries, Items, JsonSchema, standard_format
 from tokenmill_api.dialects.rendering import VIEW_VERSION, View, encode
 from tokenmill_api.dialects.responses.items import InputItem, Item, MessageItem, as_messages
 from tokenmill_api.dialects.turns import VERBOSITY, Effort, Function, TurnRequest
@@ -90,7 +90,7 @@ class ResponseRequest(TurnRequest):
     ) = "auto"
     max_tool_calls: Count | None = None
     """Limits only hosted tools, of which there are none."""
-    metadata: dict[str, str] = {}
+    metadata: Entries[str] = {}
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
         **TurnRequest.refusals,
