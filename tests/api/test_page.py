@@ -136,6 +136,23 @@ def test_a_running_job_shows_in_the_charts_and_stop_cancels_it(page):
     assert page.text_content("#problem") == ""
 
 
+def test_a_burst_of_tokens_is_not_laid_out_one_by_one(page):
+    """That takes quadratic time, and a page that falls behind its stream never recovers."""
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+
+    def layouts():
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "LayoutCount")
+
+    before = layouts()
+    page.route("**/chat/completions", lambda route: route.fulfill(response=route.fetch()), times=1)
+    send(page, "anything", max_tokens=300)
+    assert layouts() - before < 150
+    assert page.locator(".token").count() > 150
+    devtools.detach()
+
+
 def test_a_refusal_and_a_failure_in_mid_stream_are_shown(page):
     send(page, "a", max_tokens=10**6)
     assert "8192" in page.text_content("#problem")

@@ -42,6 +42,7 @@ class ReplyView {
   #tokensOf = new WeakMap();
   #pending = [];
   #chosen = null;
+  #isFollowing = false;
 
   constructor() {
     this.#box.addEventListener("pointerover", ({ target }) => this.#choose(target));
@@ -88,11 +89,20 @@ class ReplyView {
     span.style.setProperty("--doubt", percent(surprise));
     span.style.setProperty("--surprise", percent(surprise - 1));
     this.#tokensOf.set(span, tokens);
+    this.#followEnd();
+    this.#box.append(span);
+  }
 
+  /** Once a frame, since measuring forces a layout of the whole reply. */
+  #followEnd() {
+    if (this.#isFollowing) return;
+    this.#isFollowing = true;
     const box = this.#box;
-    const isAtBottom = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-    box.append(span);
-    if (isAtBottom) box.scrollTop = box.scrollHeight;
+    const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+    requestAnimationFrame(() => {
+      this.#isFollowing = false;
+      if (wasAtEnd) box.scrollTop = box.scrollHeight;
+    });
   }
 
   #step(event) {
