@@ -6,12 +6,13 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CLIENTS := .venv-clients
 
 IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test lint format docs pins
+.PHONY: install serve test test-clients lint format docs pins
 
 install: $(INSTALLED)
 
@@ -20,6 +21,11 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# Client libraries pin versions of their own, so they have an environment of their own.
+test-clients: $(INSTALLED) $(CLIENTS)/.installed
+	FLEET_PYTHON=$(BIN)/python $(CLIENTS)/bin/pytest -c tests/clients/pytest.ini \
+	  $(or $(ARGS),tests/clients)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -47,4 +53,9 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --editable ".[dev]" --constraint constraints.txt
+	touch $@
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt | $(BIN)/pip
+	$(BIN)/python -m venv $(CLIENTS)
+	$(CLIENTS)/bin/pip install --requirement $<
 	touch $@
