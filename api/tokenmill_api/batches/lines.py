@@ -159,7 +159,8 @@ def _decode_leniently(line: str) -> _Envelope:
         if not isinstance(fields, dict):
             raise _Unreadable("invalid_json_line", f"is {text[:20]}, not an object. {_SHAPE}")
         body = msgspec.Raw(json.dumps(fields.pop("body", None)).encode())
-        return msgspec.structs.replace(_decode_envelope(json.dumps(fields)), body=body)
+        known = {name: fields.get(name) for name in ("custom_id", "method", "url")}
+        return msgspec.structs.replace(_decode_envelope(json.dumps(known)), body=body)
     except json.JSONDecodeError as error:
         raise _explain(text, error) from None
     except RecursionError:

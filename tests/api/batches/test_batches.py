@@ -122,11 +122,11 @@ def test_a_row_continues_a_stored_response(client):
 
 
 def test_results_too_large_for_redis_pass_through_storage(mill, client):
-    answer = "the river " * 8
-    rows = [row(str(n), answer, logprobs=True, top_logprobs=20) for n in range(120)]
-    batch = run_batch(client, rows)
-    assert client.files.retrieve(batch.output_file_id).bytes > 2 * 2**20
-    assert answers(client, batch) == [(str(n), answer) for n in range(120)]
+    # A response repeats its metadata, which makes it large for few tokens.
+    rows = [row(str(n), url=RESPONSES, metadata={"a": "x" * 2**16}) for n in range(50)]
+    batch = run_batch(client, rows, RESPONSES)
+    assert client.files.retrieve(batch.output_file_id).bytes > 3 * 2**20
+    assert answers(client, batch) == [(str(n), str(n)) for n in range(50)]
 
 
 def test_a_slow_row_holds_up_no_other_and_cancelling_keeps_what_is_done(mill, client):
@@ -157,9 +157,9 @@ def test_a_slow_row_holds_up_no_other_and_cancelling_keeps_what_is_done(mill, cl
 
 def test_a_batch_expires_with_what_is_done(mill, client):
     rows = [row("quick", url=COMPLETIONS), *(endless_row(str(n)) for n in range(20))]
-    batch = run_batch(client, rows, COMPLETIONS, completion_window="3s")
+    batch = run_batch(client, rows, COMPLETIONS, completion_window="2s")
     assert (batch.status, batch.completed_at) == ("expired", None)
-    assert batch.expired_at >= batch.expires_at == batch.created_at + 3
+    assert batch.expired_at >= batch.expires_at == batch.created_at + 2
     done, errors = read_file(client, batch.output_file_id), read_file(client, batch.error_file_id)
     assert [line["custom_id"] for line in done + errors] == [each["custom_id"] for each in rows]
     assert all(text_of(line) == "quick" for line in done)

@@ -1,0 +1,132 @@
+"""A batch gives each row once, whatever is killed, frozen or lost on the way."""
+
+import pytest
+
+from tests.api.batches.rig import (
+    answers,
+    row,
+    run_batch,
+    start_batch,
+    start_chores,
+    stored_files,
+    wait_for_batch,
+)
+from tests.support.redis_server import RedisServer
+from tests.support.waiting import wait_for
+from tokenmill.broker.keys import Kind, ledger_key, pool_key
+
+ROWS = [row(str(number)) for number in range(400)]
+ANSWERS = [(each["custom_id"], each["custom_id"]) for each in ROWS]
+
+
+def wait_for_more(client, batch, rows=20):
+    """Returns once more rows are done, and makes sure that the batch is still running."""
+    wanted = client.batches.retrieve(batch.id).request_counts.completed + rows
+    now = wait_for_batch(client, batch, lambda batch: batch.request_counts.completed >= wanted)
+    assert now.status == "in_progress"
+
+
+def check_exact(fleet, client, batch):
+    batch = wait_for_batch(client, batch)
+    assert (batch.status, batch.error_file_id) == ("completed", None)
+    assert answers(client, batch) == ANSWERS
+    assert batch.request_counts.to_dict() == {"total": 400, "completed": 400, "failed": 0}
+    # A token for each digit, and EOS.
+    assert batch.usage.output_tokens == sum(len(answer) + 1 for _, answer in ANSWERS)
+    wait_for(lambda: not fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*")))
+
+
+def keys_of(fleet):
+    return set(fleet.store.client.keys())
+
+
+def test_chores_a_worker_and_the_store_are_killed_and_chores_frozen(fleet):
+    worker = fleet.start_worker(wait=False, step_seconds=0.02, lease_seconds=1)
+    chores = start_chores(fleet, wait=False, batch_window=8)
+    client = fleet.start_api().client()
+    batch = start_batch(client, ROWS)
+
+    wait_for_more(client, batch)
+    chores.kill()
+    worker.kill()
+    fleet.store.restart()
+    worker = fleet.start_worker(wait=False, step_seconds=0.02)
+    chores = start_chores(fleet, batch_window=8)
+    wait_for(lambda: fleet.http.get("/ready").is_success)
+    wait_for_more(client, batch)
+
+    fleet.store.restart()
+    wait_for(lambda: fleet.http.get("/ready").is_success)
+    wait_for_more(client, batch)
+
+    leases = ledger_key(Kind.LEASES, "feed")
+    wait_for(lambda: fleet.store.client.hget(leases, batch.id))
+    chores.freeze()
+    second = start_chores(fleet, batch_window=8)
+    wait_for_more(client, batch)
+    chores.thaw()
+    fleet.start_worker(wait=False)
+    check_exact(fleet, client, batch)
+
+    for process in (chores, second):
+        process.terminate()
+    assert [(each.wait(), "Traceback" in each.log) for each in (chores, second)] == [(0, False)] * 2
+
+
+def test_rqs_own_store_is_lost_and_the_rows_wait_for_a_first_worker(fleet, tmp_path):
+    with RedisServer(tmp_path / "rq") as rq_store:
+        start_chores(fleet, wait=False, chores_redis_url=rq_store.url, batch_window=64)
+        client = fleet.start_api().client()
+        batch = start_batch(client, ROWS)
+        wait_for(lambda: fleet.unfinished() == 64)
+        client.files.delete(batch.input_file_id)
+        assert rq_store.client.keys("rq:*") and not fleet.store.client.keys("rq:*")
+
+        rq_store.kill()
+        fleet.start_worker()
+        wait_for(lambda: fleet.unfinished() == 0)
+        # A job that has gone is run again.
+        fleet.store.client.delete(fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*"))[0])
+        rq_store.restart(empty=True)
+        check_exact(fleet, client, batch)
+
+
+def test_everything_expires_back_to_the_baseline(fleet):
+    fleet.start_worker(wait=False)
+    chores = start_chores(fleet, wait=False)
+    client = fleet.start_api(batch_retention_seconds=3).client()
+    wait_for(lambda: fleet.store.client.scard("rq:workers") == 9 and fleet.workers[0].is_ready())
+    wait_for(lambda: not fleet.store.client.keys("rq:*clean*"))
+    baseline = keys_of(fleet)
+
+    expiry = {"anchor": "created_at", "seconds": 1}
+    keyed = {"extra_headers": {"Idempotency-Key": "a"}}
+    client.files.create(file=("a", b"a"), purpose="user_data", expires_after=expiry, **keyed)
+    keyed = {"extra_headers": {"Idempotency-Key": "b"}}
+    batch = run_batch(client, [row("a"), row("b", temperature=-1)], **keyed)
+    assert batch.output_file_id and batch.error_file_id and stored_files(fleet)
+
+    def is_new(key):
+        return key not in baseline and not key.startswith("rq:queue")
+
+    wait_for(lambda: not any(map(is_new, keys_of(fleet))) and not stored_files(fleet))
+    assert (client.files.list().data, client.batches.list().data) == ([], [])
+    assert not list((fleet.folder / "data/files/scratch").iterdir())
+    assert "Traceback" not in chores.log
+
+
+@pytest.mark.parametrize("lost", ["input", "scratch"])
+def test_a_batch_whose_files_are_gone_fails_with_that_cause(fleet, lost):
+    client = fleet.start_api().client()
+    batch = start_batch(client, ROWS)
+    if lost == "input":
+        start_chores(fleet, data_dir=fleet.folder / "another")
+    else:
+        start_chores(fleet, batch_window=4)
+        wait_for(lambda: fleet.unfinished() == 4)
+        for path in stored_files(fleet):
+            path.unlink()
+        client.batches.cancel(batch.id)
+    batch = wait_for_batch(client, batch)
+    assert batch.status == "failed" and "in storage" in batch.errors.data[0].message
+    assert fleet.unfinished() == 0
