@@ -12,7 +12,7 @@ IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-clients lint format docs pins
+.PHONY: gpu-check install serve test test-clients lint format docs pins
 
 install: $(INSTALLED)
 
@@ -36,6 +36,16 @@ lint: $(INSTALLED)
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+# A GPU host may have no network, so this uses the host's own Python and the source tree.
+GPU_PYTHON ?= python3
+FROM_SOURCE = PYTHONPATH=.:shared:worker$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFFLINE=1 \
+	TRITON_INTERPRET=0 $(GPU_PYTHON)
+
+gpu-check:
+	@$(FROM_SOURCE) -m benchmarks.gpu_ready
+	@$(FROM_SOURCE) -m pytest -q --confcutdir=tests/worker/gpu tests/worker/gpu/on_device $(ARGS); \
+	  tests=$$?; $(FROM_SOURCE) -m benchmarks.gpu && exit $$tests
 
 # Rewrites the tables of docs/configuration.md from the settings classes.
 docs: $(INSTALLED)

@@ -13,13 +13,23 @@ from tokenmill_ops.commands.api import api
 from tokenmill_ops.commands.batch import batch
 from tokenmill_ops.commands.bench import bench
 from tokenmill_ops.commands.chores import chores
+from tokenmill_ops.commands.doctor import doctor
 from tokenmill_ops.commands.serve import serve
 from tokenmill_ops.commands.status import status
 from tokenmill_ops.commands.worker import worker
 from tokenmill_ops.flags import SettingsError, with_flags
 from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE
 
-COMMANDS: tuple[Callable[..., None], ...] = (serve, api, worker, chores, batch, status, bench)
+COMMANDS: tuple[Callable[..., None], ...] = (
+    serve,
+    api,
+    worker,
+    chores,
+    batch,
+    status,
+    bench,
+    doctor,
+)
 
 
 def main() -> None:

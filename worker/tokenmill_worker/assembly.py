@@ -14,7 +14,7 @@ from tokenmill.settings import WorkerSettings
 from tokenmill_worker.engine import BatchingEngine
 from tokenmill_worker.interface import Engine, EngineStats
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.model.loader import load_model
+from tokenmill_worker.model.loader import NativeModel, load_model
 from tokenmill_worker.sampling.sampler import create_sampler
 
 Device: TypeAlias = Literal["cpu", "cuda"]
@@ -58,6 +58,7 @@ def build_engine(
         kernels=settings.kernels,
         processors=settings.logits_processor,
         max_batch=max_batch,
+        threads=settings.threads,
     )
     engine = BatchingEngine(
         model,
@@ -70,6 +71,8 @@ def build_engine(
         speculate=settings.speculate == "ngram",
     )
     _warm_up(engine)
+    model_fallbacks = model.fallbacks if isinstance(model, NativeModel) else ()
+    engine.stats.kernel_fallbacks = len(model_fallbacks) + len(sampler.fallbacks)
     return engine
 
 

@@ -21,21 +21,44 @@ def cpu_cache_tokens(bytes_per_token: int, context_length: int, max_batch: int) 
     return min(wanted, affordable)
 
 
-def cuda_cache_tokens(bytes_per_token: int, reserved_bytes: int, utilization: float) -> int:
-    """What is left of the worker's share of the GPU, once the weights are on it."""
+def cuda_cache_tokens(
+    bytes_per_token: int, reserved_bytes: int, utilization: float, wanted: int | None = None
+) -> int:
+    """What is left of the worker's share of the GPU once the weights are on it, or `wanted`."""
+    spare, account = _spare_bytes(utilization)
+    tokens = (spare - reserved_bytes) // bytes_per_token
+    if tokens < (wanted or 1):
+        size = f" of {wanted} tokens ({_gib(wanted * bytes_per_token)})" if wanted else ""
+        raise StartupError(
+            f"no room for a KV cache{size}: {account}, and a step needs {_gib(reserved_bytes)}"
+        )
+    return wanted or tokens
+
+
+def check_weights_fit(weight_bytes: int, utilization: float) -> None:
+    spare, account = _spare_bytes(utilization)
+    if weight_bytes > spare:
+        raise StartupError(
+            f"the model does not fit: {account}, and its weights need {_gib(weight_bytes)}"
+        )
+
+
+def count_weights(architecture: Architecture) -> int:
+    """In the matrices. Norms and biases are next to nothing."""
+    geometry = architecture.geometry
+    attention = 2 * (geometry.num_heads + geometry.num_kv_heads) * geometry.head_dim
+    layers = len(architecture.windows) * (attention + 3 * architecture.intermediate_size)
+    tables = architecture.vocab_size * (1 if architecture.tied_embeddings else 2)
+    return architecture.hidden_size * (layers + tables)
+
+
+def _spare_bytes(utilization: float) -> tuple[int, str]:
+    """What the worker may still take of the GPU, and how that comes about."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    spare = int(total * utilization) - (total - free) - reserved_bytes
-    if spare < bytes_per_token:
-        raise StartupError(
-            f"no room for a KV cache: {utilization:.0%} of the GPU's {total / _GIB:.1f} GiB may be "
-            f"used, {(total - free) / _GIB:.1f} GiB is, and a step needs "
-            f"{reserved_bytes / _GIB:.1f} GiB"
-        )
-    return spare // bytes_per_token
+    account = f"{utilization:.0%} of the GPU's {_gib(total)} may be used, {_gib(total - free)} is"
+    return int(total * utilization) - (total - free), account
 
 
-def step_bytes(architecture: Architecture, max_batch: int, max_step_tokens: int) -> int:
-    """A generous estimate of the activations and logits that one step holds at once."""
-    per_token = 8 * architecture.intermediate_size + 32 * architecture.hidden_size
-    return max_step_tokens * per_token + max_batch * 16 * architecture.vocab_size + _GIB
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / _GIB:.1f} GiB"

@@ -1,6 +1,6 @@
 """Turns a model card into a model that is ready to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -12,8 +12,9 @@ from tokenmill.errors import StartupError
 from tokenmill_worker.kernels.interface import Geometry, Kernels
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.model import capacity
-from tokenmill_worker.model.architecture import read_architecture, why_not_native
+from tokenmill_worker.model.architecture import Architecture, read_architecture, why_not_native
 from tokenmill_worker.model.checkpoint import Checkpoint
+from tokenmill_worker.model.gpu import GpuLoader, Limits, compute_dtype
 from tokenmill_worker.model.interface import Batch, Model
 from tokenmill_worker.model.weights import WeightReader
 
@@ -23,6 +24,8 @@ class NativeModel:
     num_blocks: int
     block_size: int
     run: Callable[[Batch], torch.Tensor]
+    fallbacks: Sequence[str] = ()
+    """What failed its check on the device, and is not in use."""
 
     def forward(self, batch: Batch) -> torch.Tensor:
         return self.run(batch)
@@ -55,29 +58,54 @@ def load_model(
             kv_cache_tokens=kv_cache_tokens,
             trust_remote_code=trust_remote_code,
             reason=reason,
+            gpu_memory_utilization=gpu_memory_utilization,
         )
 
     architecture = read_architecture(card.config)
     checkpoint = Checkpoint(card.folder)
-    chosen = _choose_kernels(
-        architecture.geometry, device, kernels, threads, quantize == "int8", max_step_tokens
+    limits = Limits(
+        max_batch, max_step_tokens, card.context_length, gpu_memory_utilization, kv_cache_tokens
     )
     try:
-        decoder = WeightReader(checkpoint, architecture, chosen).read_decoder()
-        token_bytes = chosen.cache_bytes_per_token * len(decoder.layers)
-        if kv_cache_tokens is not None:
-            tokens = kv_cache_tokens
-        elif device == "cpu":
-            tokens = capacity.cpu_cache_tokens(token_bytes, card.context_length, max_batch)
-        else:
-            reserved = capacity.step_bytes(architecture, max_batch, max_step_tokens)
-            tokens = capacity.cuda_cache_tokens(token_bytes, reserved, gpu_memory_utilization)
-        num_blocks = -(-tokens // chosen.block_size)
-        caches = [chosen.new_cache(num_blocks) for _ in decoder.layers]
+        if device == "cuda":
+            return _load_on_gpu(checkpoint, architecture, kernels, limits)
+        chosen = _choose_cpu_kernels(
+            architecture.geometry, kernels, threads, quantize == "int8", max_step_tokens
+        )
+        return _load_on_cpu(checkpoint, architecture, chosen, limits)
     except (MemoryError, torch.OutOfMemoryError) as error:
         cause = str(error).partition("\n")[0]
         raise StartupError(f"model {card.name!r} and its KV cache do not fit: {cause}") from error
-    return NativeModel(num_blocks, chosen.block_size, chosen.bind(partial(decoder.logits, caches)))
+
+
+def _load_on_cpu(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    kernels: Kernels[Any, Any, Any, Any],
+    limits: Limits,
+) -> NativeModel:
+    decoder = WeightReader(checkpoint, architecture, kernels).read_decoder()
+    tokens = limits.cache_tokens or capacity.cpu_cache_tokens(
+        kernels.cache_bytes_per_token * len(decoder.layers), limits.context_length, limits.max_batch
+    )
+    num_blocks = -(-tokens // kernels.block_size)
+    caches = [kernels.new_cache(num_blocks) for _ in decoder.layers]
+    forward = kernels.bind(partial(decoder.logits, caches))
+    return NativeModel(num_blocks, kernels.block_size, forward)
+
+
+def _load_on_gpu(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    kernels: Literal["auto", "torch"],
+    limits: Limits,
+) -> NativeModel:
+    device = torch.device("cuda")
+    loader = GpuLoader(architecture, device, compute_dtype(device), limits)
+    runner = loader.load(
+        lambda chosen: WeightReader(checkpoint, architecture, chosen).read_decoder(), kernels
+    )
+    return NativeModel(runner.num_blocks, runner.block_size, runner.forward, loader.fallbacks)
 
 
 def _check_request(card: ModelCard, device: str, quantize: str | None, reason: str | None) -> None:
@@ -94,13 +122,11 @@ def _check_request(card: ModelCard, device: str, quantize: str | None, reason: s
         raise StartupError(f"--quantize {quantize} cannot be applied to {card.name!r}: {reason}")
 
 
-def _choose_kernels(
-    geometry: Geometry, device: str, kernels: str, threads: int | None, int8: bool, step_tokens: int
+def _choose_cpu_kernels(
+    geometry: Geometry, kernels: str, threads: int | None, int8: bool, step_tokens: int
 ) -> Kernels[Any, Any, Any, Any]:
-    if device == "cuda":
-        return TorchKernels(geometry, torch.device(device), torch.bfloat16)
     if kernels == "torch":
-        return TorchKernels(geometry, torch.device(device), torch.float32, int8=int8)
+        return TorchKernels(geometry, torch.device("cpu"), torch.float32, int8=int8)
     from tokenmill_worker.kernels.cpu.forward import CpuKernels  # imports Numba
 
     return CpuKernels(geometry, threads=threads, int8=int8, max_step_tokens=step_tokens)

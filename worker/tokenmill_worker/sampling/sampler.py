@@ -13,8 +13,8 @@ Raw logprobs are those before step 1, and processed ones those after step 7. A b
 the kernels are free to apply all of them early. `kernels.sampling` defines steps 6 to 8 exactly.
 """
 
-import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, cast
 
 import numpy as np
@@ -26,12 +26,12 @@ from tokenmill.params import SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
 from tokenmill_worker.kernels.sampling import NONE, SamplingKernels, SlotTable, Step, Words
-from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler, Slot
+from tokenmill_worker.sampling.interface import Draw, RowFailure, Slot
 from tokenmill_worker.sampling.processors import Processors
 from tokenmill_worker.sampling.slots import FailedSlot, OpenSlot, mask_words
 from tokenmill_worker.sampling.structured import GrammarCompiler
-
-logger = logging.getLogger(__name__)
+from tokenmill_worker.selfcheck.comparison import report_fallbacks
+from tokenmill_worker.selfcheck.sampling import compare_sampler
 
 _FAULTS = {
     layout.INVALID_LOGITS: RowFailure("invalid_logits", "the logits hold NaN or infinity"),
@@ -49,10 +49,17 @@ def create_sampler(
     processors: Sequence[str] = (),
     max_batch: int = 32,
     threads: int | None = None,
-) -> Sampler:
+) -> "BatchSampler":
     """`threads` bounds the CPU kernels. By default they use every core that the process may."""
-    chosen = TorchSampling() if kernels == "torch" else tuned_kernels(device, threads)
-    return BatchSampler(card, chosen, processors=processors, max_batch=max_batch)
+    make_tuned = partial(tuned_kernels, device, threads)
+    fallbacks = []
+    if kernels == "auto" and device == "cuda":
+        comparison = compare_sampler(make_tuned, card.vocab_size, torch.device(device))
+        fallbacks = report_fallbacks([comparison])
+    chosen = TorchSampling() if kernels == "torch" or fallbacks else make_tuned()
+    return BatchSampler(
+        card, chosen, processors=processors, max_batch=max_batch, fallbacks=fallbacks
+    )
 
 
 def tuned_kernels(device: Literal["cpu", "cuda"], threads: int | None = None) -> SamplingKernels:
@@ -61,11 +68,8 @@ def tuned_kernels(device: Literal["cpu", "cuda"], threads: int | None = None) ->
         from tokenmill_worker.kernels.cpu.sampling import NumbaSampling
 
         return NumbaSampling(threads)
-    try:
-        from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
-    except ImportError as error:
-        logger.warning("sampling with torch, since Triton cannot be imported: %s", error)
-        return TorchSampling()
+    from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
+
     return TritonSampling(device)
 
 
@@ -79,7 +83,10 @@ class BatchSampler:
         *,
         processors: Sequence[str] = (),
         max_batch: int = 32,
+        fallbacks: Sequence[str] = (),
     ) -> None:
+        self.fallbacks = fallbacks
+        """What failed its check on the device, and is not in use."""
         self._kernels = kernels
         self._vocab_size = card.vocab_size
         self._eos_token_ids = card.eos_token_ids
@@ -126,6 +133,8 @@ class BatchSampler:
         if not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
             return RowFailure("invalid_token", "a token to score is not in the vocabulary")
         logits = self._checked(logits, range(len(token_ids)))
+        if logits.is_cuda and logits.data_ptr() % 16:
+            logits = logits.clone()  # Triton would compile anew for rows that start off a boundary
         params = SamplingParams(max_tokens=0, seed=0, temperature=0, logprobs=num_alternatives)
         slot = OpenSlot(self._table, params, 0, (), vocab_size=self._vocab_size, eos_token_ids=())
         draws = [(row, slot.index, 0, NONE, NONE, token) for row, token in enumerate(token_ids)]

@@ -74,15 +74,13 @@ class TorchStep:
     def add_norm(
         self, update: Tensor, residual: Tensor | None, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        total = update if residual is None else update + residual
-        return self._norm(total, weight), total
+        return add_norm(update, residual, weight, self._geometry.norm_epsilon)
 
     def linear(self, rows: Tensor, matrix: Projection) -> Tensor:
         return linear(rows, matrix.weight, matrix.bias)
 
     def gated_linear(self, rows: Tensor, matrix: Projection) -> Tensor:
-        gate, up = self.linear(rows, matrix).chunk(2, dim=-1)
-        return silu(gate) * up
+        return silu_multiply(self.linear(rows, matrix))
 
     def rotate_and_cache(
         self, qkv: Tensor, cache: Tensor, norms: tuple[Tensor, Tensor] | None
@@ -107,11 +105,27 @@ class TorchStep:
         return rows[self._logit_rows]
 
     def _norm(self, rows: Tensor, weight: Tensor) -> Tensor:
-        wide = rows.float()
-        scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + self._geometry.norm_epsilon)
-        return (wide * scale).to(rows.dtype) * weight
+        return _norm(rows, weight, self._geometry.norm_epsilon)
 
     def _rotate(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)
         cos, sin = self._cos, self._sin
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def add_norm(
+    update: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    total = update if residual is None else update + residual
+    return _norm(total, weight, epsilon), total
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return silu(gate) * up
+
+
+def _norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    wide = rows.float()
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    return (wide * scale).to(rows.dtype) * weight

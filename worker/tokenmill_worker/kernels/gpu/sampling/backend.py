@@ -1,51 +1,25 @@
 """Launches the sampler's kernels: one copy to the device for a step, and one back."""
 
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
-
 import numpy as np
 import torch
 import triton
 
+from tokenmill_worker.kernels.gpu.inputs import upload
 from tokenmill_worker.kernels.gpu.sampling.kernels import draw_tokens, edit_logits, update_slots
+from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 from tokenmill_worker.kernels.sampling import SlotTable, Step, Words
 
 # Eight logits a thread: two vector loads, and few enough that a block of keys stays in registers.
 BLOCK = 4096
 NUM_WARPS = 16
-_ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not 16-byte aligned
-
-
-@dataclass(frozen=True, slots=True)
-class KernelSource:
-    """What `triton.compile` needs to build a kernel with no device."""
-
-    kernel: Any
-    signature: dict[str, str]
-    constexprs: dict[str, int]
-    num_warps: int = NUM_WARPS
-
-    @property
-    def attrs(self) -> dict[tuple[int], list[list[str | int]]]:
-        """A launch tells the compiler that pointers are aligned, and gets other code for it."""
-        kinds = enumerate(self.signature.values())
-        return {(place,): [["tt.divisibility", 16]] for place, kind in kinds if kind[0] == "*"}
 
 
 def kernel_sources(vocab_size: int = 128_256) -> list[KernelSource]:
     types = {"logits": "*fp32", "raw_copies": "*fp32", "scratch": "*i64"}
     types |= dict.fromkeys(["table", "places", "words", "draws", "masks", "results"], "*i32")
     types |= dict.fromkeys(["num_changes", "slot_words", "result_words"], "i32")
-    sizes = _sizes(vocab_size, BLOCK)
-    return [
-        KernelSource(
-            kernel,
-            {name: "constexpr" if name in sizes else types[name] for name in kernel.arg_names},
-            {name: sizes[name] for name in kernel.arg_names if name in sizes},
-        )
-        for kernel in (update_slots, edit_logits, draw_tokens)
-    ]
+    options = _sizes(vocab_size, BLOCK) | {"num_warps": NUM_WARPS}
+    return [describe(kernel, types, options) for kernel in (update_slots, edit_logits, draw_tokens)]
 
 
 class TritonSampling:
@@ -56,13 +30,11 @@ class TritonSampling:
         self._device = torch.device(device)
         self._mirrored: Words | None = None
         self._table = torch.empty(0)
-        self._inputs = _Buffer(torch.int32, self._device)
         self._results = _Buffer(torch.int32, self._device)
         self._raw_copies = _Buffer(torch.float32, self._device)
         self._scratch = _Buffer(torch.int64, self._device)
-        # A step ends by waiting for its results, so the next may overwrite these at once.
+        # A step ends by waiting for its results, so the next may overwrite this at once.
         pinned = self._device.type == "cuda"
-        self._host_inputs = _Buffer(torch.int32, torch.device("cpu"), pinned=pinned)
         self._host_results = _Buffer(torch.int32, torch.device("cpu"), pinned=pinned)
 
     def sample(self, logits: torch.Tensor, table: SlotTable, step: Step) -> Words:
@@ -70,7 +42,7 @@ class TritonSampling:
         num_draws, result_words = step.result_shape
         places = self._changed_places(table)
         inputs = [step.draws, step.masks, places, table.words.ravel()[places]]
-        draws, masks, *changes = self._upload(inputs)
+        draws, masks, *changes = upload(inputs, self._device)
         raw_copies = self._raw_copies.take(max(step.num_raw_copies * vocab_size, 1))
         shared = logits, raw_copies, self._table, draws
         if len(places):
@@ -107,14 +79,6 @@ class TritonSampling:
             places: Words = (firsts.repeat(lengths) + np.arange(lengths.sum())).astype(np.int32)
             return places
         return np.empty(0, np.int32)
-
-    def _upload(self, arrays: list[Words]) -> list[torch.Tensor]:
-        sizes = [(array.size // _ALIGNMENT + 1) * _ALIGNMENT for array in arrays]
-        staged = self._host_inputs.take(sum(sizes))
-        words = staged.numpy()
-        for array, start in zip(arrays, accumulate(sizes, initial=0), strict=False):
-            words[start : start + array.size] = array.ravel()
-        return list(self._inputs.take(len(staged)).copy_(staged, non_blocking=True).split(sizes))
 
 
 class _Buffer:

@@ -1,0 +1,24 @@
+"""Says in one line what keeps this machine from running `make gpu-check`, if anything does."""
+
+import sys
+from importlib.util import find_spec
+
+# torch and transformers do not bring msgspec, which tokenmill's records are written in.
+NEEDED = ("torch", "triton", "numpy", "pytest", "transformers", "msgspec")
+
+
+def obstacle() -> str | None:
+    problems = []
+    if missing := [name for name in NEEDED if find_spec(name) is None]:
+        problems.append(f"{sys.executable} lacks {', '.join(missing)}")
+    if "torch" not in missing:
+        import torch
+
+        if not torch.cuda.is_available():
+            problems.append("torch finds no CUDA GPU")
+    return "; ".join(problems) or None
+
+
+if __name__ == "__main__":
+    if cause := obstacle():
+        sys.exit(f"gpu-check cannot run: {cause}")

@@ -1,0 +1,20 @@
+"""These tests use nothing of tests/conftest.py, which needs packages that a GPU host may lack."""
+
+import os
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def device(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def dtype(device):
+    """Without a card, float32 lets a comparison be strict."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32

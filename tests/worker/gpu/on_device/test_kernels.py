@@ -1,0 +1,135 @@
+"""Each Triton kernel against its twin, which computes in float32 from the same inputs."""
+
+import mmap
+
+import numpy as np
+import pytest
+import torch
+
+from tests.worker.gpu.on_device.shapes import architecture_of
+from tokenmill_worker.kernels.gpu import rowwise
+from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.forward import TritonKernels
+from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
+from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
+from tokenmill_worker.kernels.reference import forward as reference
+from tokenmill_worker.kernels.reference.attention import cache_slots
+from tokenmill_worker.kernels.reference.forward import TorchKernels, TorchStep
+from tokenmill_worker.model.synthetic import made_up_batch
+from tokenmill_worker.selfcheck.sampling import compare_sampler
+
+BF16, FP16 = torch.bfloat16, torch.float16
+TABLES = np.random.default_rng(0).permutation(5 * 13).astype(np.int32).reshape(5, 13)
+# Decodes on both sides of a block's edge, a first token, drafts, and a chunk with a past.
+RUNS = [range(63, 64), range(192, 193), range(1), range(14, 17), range(47, 82)]
+
+
+def noise(device, dtype, *shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).to(device, dtype)
+
+
+def assert_close(actual, expected):
+    tolerance = 2.5 * torch.finfo(actual.dtype).eps
+    torch.testing.assert_close(
+        actual.float(), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
+
+
+def steps_for(geometry, device, dtype, batch):
+    kernels = TritonKernels(geometry, device, dtype)
+    inputs = Inputs(*upload(lay_out(batch, geometry, 16), device))
+    return kernels, inputs, TorchStep(TorchKernels(geometry, device, torch.float32), batch)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "window", "processors"),
+    [
+        ((8, 2, 128), BF16, None, 1),
+        ((4, 1, 128), FP16, None, 6),
+        ((3, 1, 64), BF16, 70, 4),
+        ((2, 2, 64), FP16, 16, 1),
+        ((20, 1, 40), FP16, 1, 1),
+        ((2, 1, 256), FP16, 37, 4),
+    ],
+    ids=str,
+)
+def test_attention(device, heads, dtype, window, processors):
+    geometry, batch = architecture_of(*heads).geometry, made_up_batch(RUNS, TABLES, 9)
+    kernels, inputs, twin = steps_for(geometry, device, dtype, batch)
+    cache = kernels.new_cache(TABLES.size).fill_(torch.nan)
+    slots = cache_slots(made_up_batch([range(run.stop) for run in RUNS], TABLES, 9), 16)
+    cache[:, slots] = noise(device, dtype, 2, len(slots), *heads[1:])
+    queries = noise(device, dtype, len(batch.token_ids), heads[0], heads[2])
+    attended = Attention(geometry, 16, processors)(queries, cache, inputs, window)
+    assert attended.isfinite().all()
+    assert_close(attended, twin.attend(queries.float(), cache.float(), window))
+
+
+def test_a_nan_in_one_split_reaches_its_own_sequence_and_no_other(device):
+    geometry, batch = architecture_of().geometry, made_up_batch(RUNS[:2], TABLES, 9)
+    _, inputs, _ = steps_for(geometry, device, FP16, batch)
+    cache = noise(device, FP16, 2, TABLES.size * 16, 1, 64)
+    cache[0, TABLES[1, 5] * 16] = torch.nan
+    attended = Attention(geometry, 16, 4)(noise(device, FP16, 2, 3, 64), cache, inputs, None)
+    assert attended[0].isfinite().all()
+    assert attended[1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "normed"),
+    [((8, 2, 128), BF16, False), ((6, 3, 64), FP16, True), ((2, 1, 40), FP16, True)],
+    ids=str,
+)
+def test_rope_and_the_cache_write(device, heads, dtype, normed):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    geometry = architecture_of(*heads, rope_scaling=yarn).geometry
+    batch = made_up_batch(RUNS[:4], TABLES, 9)
+    kernels, inputs, twin = steps_for(geometry, device, dtype, batch)
+    qkv = noise(device, dtype, 6, (heads[0] + 2 * heads[1]) * heads[2])
+    norms = tuple(gain.clone() for gain in noise(device, dtype, 2, heads[2])) if normed else None
+    cache = kernels.new_cache(TABLES.size).fill_(torch.nan)
+    expected_cache = cache.float()
+    expected = twin.rotate_and_cache(qkv.float(), expected_cache, norms)
+    assert_close(kernels.step(inputs).rotate_and_cache(qkv, cache, norms), expected)
+    assert_close(cache, expected_cache)
+
+
+@pytest.mark.parametrize(("rows", "width", "dtype"), [(3, 72, FP16), (2, 4096, BF16), (0, 8, FP16)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_and_norm(device, rows, width, dtype, adds):
+    update, residual = (each.clone() for each in noise(device, dtype, 2, rows, width) * 300)
+    weight = noise(device, dtype, width)
+    expected = reference.add_norm(update.float(), residual.float() if adds else None, weight, 1e4)
+    normed, total = rowwise.add_norm(update, residual if adds else None, weight, 1e4)
+    assert_close(normed, expected[0])
+    assert_close(total, expected[1])
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(107, FP16), (1024, BF16), (1025, FP16)])
+def test_silu_and_multiply(device, width, dtype):
+    gate_up = noise(device, dtype, 3, 2 * width) * 8
+    assert_close(rowwise.silu_multiply(gate_up), reference.silu_multiply(gate_up.float()))
+
+
+def test_the_sampler(device):
+    vocab_size, block = (128_256, 4096) if device.type == "cuda" else (301, 256)
+    outcome = compare_sampler(lambda: TritonSampling(device.type, block=block), vocab_size, device)
+    assert outcome.passed, outcome.detail
+
+
+def test_a_slot_beyond_32_bit_offsets(device):
+    """The cache takes 8 GiB of addresses, of which a CPU touches a few pages."""
+    geometry, last = architecture_of(8, 8, 128).geometry, 2**31 // (16 * 8 * 128)
+    batch = made_up_batch([range(1)], np.array([[last]], np.int32), 9)
+    kernels, inputs, _ = steps_for(geometry, device, FP16, batch)
+    if device.type == "cuda":
+        cache = kernels.new_cache(last + 1)
+    else:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+        memory = mmap.mmap(-1, (last + 1) * 16 * kernels.cache_bytes_per_token, flags)
+        cache = torch.frombuffer(memory, dtype=FP16).view(2, -1, 8, 128)
+    step, qkv = kernels.step(inputs), noise(device, FP16, 1, 3 * 1024)
+    attended = step.attend(step.rotate_and_cache(qkv, cache, None), cache, None)
+    assert torch.equal(cache[1, last * 16].flatten(), qkv[0, 2048:])
+    assert_close(attended, qkv[:, 2048:].float())

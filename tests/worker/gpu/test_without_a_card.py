@@ -1,0 +1,155 @@
+"""The interpreter's run of `on_device`, and what the host decides by itself."""
+
+import os
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.checkpoints import make_checkpoint
+from tests.worker.engine.driver import ids_of, make_engine, make_job, run_all, run_one
+from tests.worker.gpu.on_device.shapes import architecture_of
+from tokenmill.catalog import open_model
+from tokenmill.errors import StartupError
+from tokenmill.settings import WorkerSettings
+from tokenmill_worker import assembly
+from tokenmill_worker.kernels.gpu.inputs import lay_out
+from tokenmill_worker.kernels.reference.sampling import TorchSampling
+from tokenmill_worker.model.architecture import read_architecture
+from tokenmill_worker.model.gpu import GpuLoader, Limits
+from tokenmill_worker.model.graphs import graph_sizes
+from tokenmill_worker.model.loader import NativeModel
+from tokenmill_worker.model.synthetic import LLAMA_8B, made_up_batch, random_decoder
+from tokenmill_worker.sampling import sampler
+from tokenmill_worker.selfcheck.comparison import compare
+from tokenmill_worker.selfcheck.sampling import compare_sampler
+
+CPU, GIB, ROOT = torch.device("cpu"), 2**30, Path(__file__).parents[3]
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return open_model(str(make_checkpoint(tmp_path)))
+
+
+def load(monkeypatch, architecture, free, total, kernels="torch", **limits):
+    """`free` is what the driver reports: at first, in the largest step, after it and at last."""
+    readings = iter(free)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (next(readings), total))
+    loader = GpuLoader(architecture, CPU, torch.bfloat16, Limits(2, 16, 64, **limits))
+    return loader, loader.load(lambda chosen: random_decoder(architecture, chosen, CPU), kernels)
+
+
+def test_the_device_tests_pass_under_the_interpreter():
+    pytest.importorskip("triton")
+    folder = Path(__file__).parent
+    options = ["-q", "-p", "no:cacheprovider", f"--confcutdir={folder}", folder / "on_device"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", *options], env=environment, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert "skipped" not in finished.stdout
+
+
+@given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 60)), min_size=1, max_size=6))
+def test_tiles_cover_each_token_once_and_stay_within_their_sequence(spans):
+    tables = np.arange(48, dtype=np.int32).reshape(6, 8)
+    batch = made_up_batch([range(start, start + count) for start, count in spans], tables, 9)
+    *_, short, long, _ = lay_out(batch, architecture_of(heads=3).geometry, 16)
+    covered = []
+    for tiles, most in ((short, 16 // 3), (long, 64 // 3)):
+        for first, count, position, table in tiles.reshape(-1, 4):
+            start, end = batch.query_starts[table // 8 :][:2]
+            assert start <= first < first + count <= min(end, first + most)
+            assert position == batch.positions[first]
+            covered += range(first, first + count)
+    assert sorted(covered) == list(range(len(batch.token_ids)))
+
+
+@given(st.integers(1, 512))
+def test_graphs_reach_the_largest_batch_and_never_double_one(max_batch):
+    sizes = graph_sizes(max_batch)
+    assert (sizes[0], sizes[-1]) == (1, max_batch)
+    assert all(small < large <= 2 * small for small, large in pairwise(sizes))
+
+
+def test_the_cache_takes_the_share_that_weights_and_a_step_leave(monkeypatch):
+    free = [4 * GIB, 2 * GIB, 3 * GIB, 3 * GIB]
+    _, runner = load(monkeypatch, architecture_of(), free, 4 * GIB, utilization=0.6)
+    # 2.4 GiB, less 1 in use, 1 for a step and a quarter for the sampler.
+    assert runner.caches[0].nbytes == pytest.approx(0.15 * GIB, rel=0.001)
+
+
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(monkeypatch):
+    with pytest.raises(StartupError, match=r"90% of the GPU's 16.0 GiB.*1.0 GiB is.*need 15.0 GiB"):
+        load(monkeypatch, read_architecture(LLAMA_8B), [15 * GIB], 16 * GIB)
+
+
+def test_a_cache_that_does_not_fit_is_refused(monkeypatch):
+    with pytest.raises(StartupError, match=r"KV cache of 8388608 tokens \(2.0 GiB\)"):
+        load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=2**23)
+
+
+def test_a_stray_token_fails_its_job_before_it_reaches_the_device(monkeypatch, tiny):
+    _, runner = load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=64)
+    jobs = [make_job(tiny, [301], id="stray"), make_job(tiny, [3], id="sound", ignore_eos=True)]
+    logs = run_all(make_engine(tiny, runner), jobs)
+    assert "not in the vocabulary" in logs["stray"][-1].message
+    assert len(ids_of(logs["sound"])) == 12
+
+
+def test_a_fatal_cuda_error_leaves_the_engine(monkeypatch, tiny):
+    def fault(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    _, runner = load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=64)
+    monkeypatch.setattr(torch.Tensor, "float", fault)
+    with pytest.raises(torch.AcceleratorError):
+        run_one(make_engine(tiny, runner), make_job(tiny, [3]))
+
+
+def test_a_kernel_that_breaks_the_device_stops_the_start(monkeypatch):
+    def fault():
+        raise torch.AcceleratorError("CUDA error: misaligned address")
+
+    monkeypatch.setattr(torch.cuda, "synchronize", fault)
+    with pytest.raises(StartupError, match=r"check of rope.*misaligned.*--kernels torch"):
+        compare("rope", torch.device("cuda"), fault, 1.0)
+
+
+def test_with_no_triton_and_a_wrong_sampler_the_twins_serve_and_are_counted(monkeypatch, tiny):
+    class Flattening(TorchSampling):
+        def sample(self, logits, table, step):
+            return super().sample(logits * 0.99, table, step)
+
+    def load_model(*_, **__):
+        loader, runner = load(
+            monkeypatch, architecture_of(), [GIB] * 4, GIB, "auto", cache_tokens=64
+        )
+        return NativeModel(runner.num_blocks, runner.block_size, runner.forward, loader.fallbacks)
+
+    monkeypatch.setitem(sys.modules, "tokenmill_worker.kernels.gpu.forward", None)
+    monkeypatch.setattr(sampler, "tuned_kernels", lambda *_: Flattening())
+    monkeypatch.setattr(sampler, "compare_sampler", lambda *it: compare_sampler(*it[:2], CPU))
+    engine = assembly.build_engine(tiny, WorkerSettings(), "cuda", load_model)
+    assert engine.stats.kernel_fallbacks == 5
+    assert len(ids_of(run_one(engine, make_job(tiny, [3], ignore_eos=True)))) == 12
+
+
+def test_gpu_check_says_that_there_is_no_gpu():
+    finished = subprocess.run(
+        ["make", "--silent", "gpu-check", f"GPU_PYTHON={sys.executable}"],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode != 0
+    assert finished.stderr.startswith("gpu-check cannot run: torch finds no CUDA GPU\n")

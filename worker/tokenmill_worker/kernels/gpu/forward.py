@@ -1,0 +1,100 @@
+"""The Triton kernel set. It keeps the twins' weights and cache, so any twin can stand in."""
+
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from tokenmill_worker.kernels.gpu import rowwise
+from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
+from tokenmill_worker.kernels.gpu.rotary import Rotary
+from tokenmill_worker.kernels.interface import Geometry, Projection
+from tokenmill_worker.kernels.reference import forward as reference
+from tokenmill_worker.kernels.reference.forward import TorchDecoder, TorchKernels, TorchStep
+from tokenmill_worker.model.interface import Batch
+
+_INTERPRETED_PROCESSORS = 6  # few enough to be quick, and enough that small batches are split
+
+
+class TritonKernels(TorchKernels):
+    """On a CPU it needs TRITON_INTERPRET=1."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        device: torch.device,
+        dtype: torch.dtype,
+        twins: Collection[str] = (),
+    ) -> None:
+        """`twins` names the kernels to leave to torch, of attention, norm, rope and silu."""
+        super().__init__(geometry, device, dtype)
+        self.twins = frozenset(twins)
+        self.attention = Attention(geometry, self.block_size, _count_processors(device))
+        self.rotary = Rotary(geometry)
+
+    @property
+    def can_be_captured(self) -> bool:
+        """Two of the twins work from the batch on the host, and know nothing of padding."""
+        return not self.twins & {"attention", "rope"}
+
+    def bind(self, decoder: TorchDecoder) -> Callable[[Batch], Tensor]:
+        def forward(batch: Batch) -> Tensor:
+            inputs = Inputs(*upload(lay_out(batch, self.geometry, self.block_size), self.device))
+            twin = None if self.can_be_captured else TorchStep(self, batch)
+            return decoder(TritonStep(self, inputs, twin)).float()
+
+        return forward
+
+    def step(self, inputs: Inputs) -> "TritonStep":
+        """A step that reads nothing on the host, for a graph to capture."""
+        return TritonStep(self, inputs, None)
+
+
+class TritonStep:
+    def __init__(self, kernels: TritonKernels, inputs: Inputs, twin: TorchStep | None) -> None:
+        self._kernels = kernels
+        self._inputs = inputs
+        self._twin = twin
+        self._add_norm = (reference if "norm" in kernels.twins else rowwise).add_norm
+        self._silu_multiply = (reference if "silu" in kernels.twins else rowwise).silu_multiply
+        angles = inputs.positions[:, None] * kernels.frequencies
+        magnitude = kernels.geometry.rope_magnitude
+        self._turns = angles.cos() * magnitude, angles.sin() * magnitude
+
+    def embed(self, table: Projection) -> Tensor:
+        return table.weight.index_select(0, self._inputs.token_ids)
+
+    def add_norm(
+        self, update: Tensor, residual: Tensor | None, weight: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self._add_norm(update, residual, weight, self._kernels.geometry.norm_epsilon)
+
+    def linear(self, rows: Tensor, matrix: Projection) -> Tensor:
+        return linear(rows, matrix.weight, matrix.bias)
+
+    def gated_linear(self, rows: Tensor, matrix: Projection) -> Tensor:
+        return self._silu_multiply(self.linear(rows, matrix))
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cache: Tensor, norms: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        if self._twin and "rope" in self._kernels.twins:
+            return self._twin.rotate_and_cache(qkv, cache, norms)
+        return self._kernels.rotary(qkv, cache, norms, self._inputs.slots, self._turns)
+
+    def attend(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        if self._twin and "attention" in self._kernels.twins:
+            return self._twin.attend(queries, cache, window)
+        return self._kernels.attention(queries, cache, self._inputs, window)
+
+    def select(self, rows: Tensor) -> Tensor:
+        wanted = self._inputs.logit_rows
+        return rows if len(wanted) == len(rows) else rows.index_select(0, wanted)
+
+
+def _count_processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_PROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,84 @@
+"""The two kernels between matrix products: add with RMSNorm, and SiLU with multiply."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
+
+_SILU_BLOCK = 1024  # one 16-byte load for each thread of four warps
+
+
+def add_norm(
+    update: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The sum overwrites `residual`."""
+    normed, total = update.new_empty(update.shape), update if residual is None else residual
+    if len(update):
+        options = _norm_options(update.shape[1], adds=residual is not None)
+        add_and_norm_rows[(len(update),)](update, total, weight, normed, epsilon, **options)
+    return normed, total
+
+
+def silu_multiply(gate_up: Tensor) -> Tensor:
+    num_rows, width = len(gate_up), gate_up.shape[1] // 2
+    gated = gate_up.new_empty((num_rows, width))
+    if num_rows:
+        gate_rows[num_rows, triton.cdiv(width, _SILU_BLOCK)](gate_up, gated, width, _SILU_BLOCK)
+    return gated
+
+
+def norm_sources(pointer: str, width: int) -> list[KernelSource]:
+    types = dict.fromkeys(["update", "residual", "weight", "normed"], pointer) | {"epsilon": "fp32"}
+    return [
+        describe(add_and_norm_rows, types, _norm_options(width, adds)) for adds in (False, True)
+    ]
+
+
+def silu_sources(pointer: str, width: int) -> list[KernelSource]:
+    types = {"gate_up": pointer, "gated": pointer}
+    return [describe(gate_rows, types, {"WIDTH": width, "BLOCK": _SILU_BLOCK})]
+
+
+def _norm_options(width: int, adds: bool) -> dict[str, int]:
+    """A row stays in registers, eight items to a thread where it is short enough."""
+    block = triton.next_power_of_2(width)
+    num_warps = min(max(block // 256, 1), 16)
+    return {"WIDTH": width, "BLOCK": block, "ADDS": adds, "num_warps": num_warps}
+
+
+@triton.jit
+def add_and_norm_rows(
+    update: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ADDS: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    total = tl.load(update + places, live, other=0.0).to(tl.float32)
+    gain = tl.load(weight + columns, live, other=0.0).to(tl.float32)
+    if ADDS:
+        total += tl.load(residual + places, live, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + epsilon)
+    if ADDS:
+        tl.store(residual + places, total, live)
+    tl.store(normed + places, total * scale * gain, live)
+
+
+@triton.jit
+def gate_rows(
+    gate_up: tl.tensor, gated: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    gates = gate_up + row * 2 * WIDTH + columns
+    gate = tl.load(gates, live, other=0.0).to(tl.float32)
+    up = tl.load(gates + WIDTH, live, other=0.0).to(tl.float32)
+    tl.store(gated + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, live)
