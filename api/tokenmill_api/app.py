@@ -59,11 +59,10 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
                 keep_alive_seconds=settings.keep_alive_seconds,
                 batch_retention_seconds=settings.batch_retention_seconds,
             )
-            tasks = [asyncio.create_task(pool.run()) for pool in pools]
+            running = asyncio.create_task(pools.run())
             yield {"front_end": parts}
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            running.cancel()
+            await asyncio.wait([running])
 
     app = FastAPI(
         title="tokenmill",

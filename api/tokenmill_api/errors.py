@@ -15,6 +15,8 @@ from tokenmill_api.wire import json_response
 
 _STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
 _WORTH_RETRYING = ("job_lost", "log_diverged", "store_unavailable")
+# Only a worker can find that a request's constraints leave no token to draw.
+_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed")
 _NO_RETRY = {"x-should-retry": "false"}
 
 
@@ -23,7 +25,8 @@ def ending_response(ending: Ended, headers: Mapping[str, str]) -> Response:
     if ending.code in _WORTH_RETRYING:
         error = RequestError(ending.message, status=503, code=ending.code, retry_after=1)
         return error_response(error, headers)
-    error = RequestError(ending.message, status=_STATUS_OF_ENDING[ending.status], code=ending.code)
+    status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
+    error = RequestError(ending.message, status=status, code=ending.code)
     # The fleet has done its own retrying. A job that kills workers must not be sent again.
     return error_response(error, {**headers, **_NO_RETRY})
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from tokenmill.broker.feed import Feed
 from tokenmill.broker.fleet import PoolState, read_pool
@@ -18,6 +18,7 @@ from tokenmill_api.served import ServedModel
 logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.5
+_SPARE_CONNECTION_SECONDS = 3
 
 
 class Pool:
@@ -48,6 +49,15 @@ class Pool:
         else:
             self._hang_ups.discard(job_id)
 
+    @contextmanager
+    def abandoning_in_outage(self, job_id: str) -> Iterator[None]:
+        """For a job that may be queued although its client gets a 503, and never learns its id."""
+        try:
+            yield
+        except StoreUnavailable:
+            self._hang_ups.add(job_id)
+            raise
+
     async def run(self) -> None:
         """Delivers to feeds and keeps the pool in order, until it is cancelled."""
         await asyncio.gather(self._subscriber.run(), self._tend())
@@ -71,7 +81,7 @@ class Pool:
         if strangers_only and not self._has_strangers_only:
             logger.warning(
                 "every worker of %s has another config or tokenizer than this front end, "
-                "whose jobs will wait for one that matches",
+                "whose jobs fail unless one that matches arrives",
                 card.name,
             )
         self._has_strangers_only = strangers_only
@@ -79,11 +89,21 @@ class Pool:
 
 class Pools:
     def __init__(self, store: Store, models: Sequence[ServedModel]) -> None:
+        self._store = store
         self._by_name = {model.card.name: Pool(store, model) for model in models}
         self._by_id = {pool.id: pool for pool in self}
 
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._by_name.values())
+
+    async def run(self) -> None:
+        """Runs every pool until it is cancelled."""
+        await asyncio.gather(self._close_spare_connections(), *(pool.run() for pool in self))
+
+    async def _close_spare_connections(self) -> None:
+        while True:
+            await asyncio.sleep(_SPARE_CONNECTION_SECONDS)
+            await self._store.close_spare_connections()
 
     def named(self, model: str | None) -> Pool:
         """The pool for a request's `model`, which may be left out when there is only one."""

@@ -46,12 +46,13 @@ def run(settings: ApiSettings) -> None:
             timeout_graceful_shutdown=round(settings.drain_seconds),
         )
         _allow_many_connections()
-        # uvicorn raises the signal again once it has shut down, which is no failure.
+        server = uvicorn.Server(config)
+        # For a signal just before uvicorn's own handler, and for its repeat after the shutdown.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         gc.freeze()
         logger.info("listening on %s port %d", *listener.getsockname()[:2])
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from tokenmill.broker.idempotency import find_job_id, reserve_job_id
+from tokenmill.broker.idempotency import find_job_id, keep_key, reserve_job_id
 from tokenmill.broker.producer import Refused, Terms
-from tokenmill.broker.store import Store, StoreUnavailable
+from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
+from tokenmill.errors import RequestError
 from tokenmill.jobs import Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Request
 from tokenmill_api.endpoints import DIALECTS
@@ -23,7 +24,9 @@ from tokenmill_api.replies import Reply
 
 # Enough that a few slow grammars or long prompts leave threads for everyone else.
 _PREPARING_THREADS = 32
+_REFUSED_KEY_SECONDS = 1
 _RESUBMIT_DELAYS = (0.05, 0.5)
+_RESUBMIT_SECONDS = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,10 +62,13 @@ class Submitter:
 
     async def submit(self, submission: Submission) -> tuple[Request, Reply]:
         """Nothing is queued unless the whole request is valid."""
-        request = DIALECTS[submission.url].parse(submission.body)
+        request = await asyncio.get_running_loop().run_in_executor(
+            self._threads, DIALECTS[submission.url].parse, submission.body
+        )
         if submission.idempotency_key is None:
             reply = await self._prepare(submission, request)
-            return request, await self._enqueue(reply, self._terms(submission, request, reply))
+            with reply.pool.abandoning_in_outage(reply.job.id):
+                return request, await self._enqueue(reply, self._terms(submission, request, reply))
         key = stored_key(submission.tenant, submission.idempotency_key)
         with refusing_reuse():
             return request, await self._submit_once(submission, request, key)
@@ -78,7 +84,16 @@ class Submitter:
         seconds = terms.deadline_seconds + terms.retention_seconds
         job_id = await reserve_job_id(self._store, key, digest, reply.job.id, seconds)
         job = msgspec.structs.replace(reply.job, id=job_id)
-        return await self._enqueue(Reply(pool, reply.url, job, reply.view), terms)
+        try:
+            reply = await self._enqueue(Reply(pool, reply.url, job, reply.view), terms)
+        except (RequestError, StoreFull):
+            # The key lapses instead of being deleted, in case an equal request is just getting in.
+            await keep_key(self._store, key, _REFUSED_KEY_SECONDS)
+            if await pool.producer.state(job_id):
+                await keep_key(self._store, key, seconds)
+            raise
+        await keep_key(self._store, key, seconds)
+        return reply
 
     async def _prepare(self, submission: Submission, request: Request) -> Reply:
         pool = self._pools.named(request.model)
@@ -148,10 +163,13 @@ def make_job(
 
 async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     """Submitting twice is safe, and tells whether a try whose reply was lost took effect."""
+    started = time.monotonic()
     for delay in _RESUBMIT_DELAYS:
         try:
             return await reply.pool.producer.submit(reply.job, terms)
         except StoreUnavailable:
+            if time.monotonic() - started > _RESUBMIT_SECONDS:
+                raise
             await asyncio.sleep(delay)
     return await reply.pool.producer.submit(reply.job, terms)
 

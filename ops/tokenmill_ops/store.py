@@ -29,6 +29,7 @@ class EmbeddedStore:
     socket_path: Path
     lock_descriptor: int
     """Pass it to the server, so that the directory stays locked while the server writes to it."""
+    max_memory_bytes: int
 
     @property
     def url(self) -> str:
@@ -46,6 +47,7 @@ class EmbeddedStore:
             # Plain commands load in either server. Valkey's and Redis's snapshot formats differ.
             "aof-use-rdb-preamble": "no",
             "save": "",
+            "maxmemory": str(self.max_memory_bytes),
             "maxmemory-policy": "noeviction",
             "loglevel": "warning",
         }
@@ -65,7 +67,7 @@ class EmbeddedStore:
 
 
 @contextmanager
-def claim_store(data_dir: Path) -> Iterator[EmbeddedStore]:
+def claim_store(data_dir: Path, max_memory_bytes: int | None = None) -> Iterator[EmbeddedStore]:
     """Locks a data directory's store, and makes a place for it that only this user can enter."""
     folder = data_dir.expanduser().resolve() / "store"
     with ExitStack() as stack:
@@ -81,7 +83,8 @@ def claim_store(data_dir: Path) -> Iterator[EmbeddedStore]:
         except OSError as error:
             raise StartupError(f"cannot keep data in {data_dir}: {error.strerror}") from error
         socket_path = stack.enter_context(_socket_path(folder))
-        yield EmbeddedStore(find_server(), folder, socket_path, lock.fileno())
+        limit = max_memory_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        yield EmbeddedStore(find_server(), folder, socket_path, lock.fileno(), limit)
 
 
 def find_server() -> Path:

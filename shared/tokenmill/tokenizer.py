@@ -30,7 +30,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The inverse of `encode`, for text that starts at the first of these tokens."""
-        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+        [text] = self._backend.decode_batch([list(token_ids)], skip_special_tokens)
+        return str(text)
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)

@@ -122,6 +122,30 @@ def test_a_hung_worker_gives_up_its_leases(fleet):
     wait_for(lambda: fleet.job(job_id)["status"] == "queued")
 
 
+def test_a_job_that_hangs_its_worker_is_blamed_though_urgent_work_displaces_it(fleet):
+    fleet.start_api()
+    hung = fleet.start_worker(max_batch=1, lease_seconds=0.5, stall_seconds=1)
+    culprit = fleet.submit({"prompt": scripted.HANG})
+    wait_for(lambda: fleet.job(culprit)["status"] == "in_progress")
+    with fleet.http.stream("POST", "/v1/completions", json={"prompt": "Now", "stream": True}):
+        assert hung.wait() == 1
+    job = f"tokenmill:{{{fleet.pool}}}:job:{culprit}"
+    wait_for(lambda: fleet.store.client.hget(job, "strikes") == "1", "the strike", seconds=20)
+
+
+def test_a_job_with_a_long_log_moves_to_another_worker(fleet):
+    fleet.start_api()
+    leaving = fleet.start_worker(step_seconds=0.01)
+    body = {"prompt": "Much", "n": 16, "max_tokens": 300, "seed": 1}
+    job_id = fleet.submit(body)
+    fleet.wait_for_tokens(job_id, 1100)
+    leaving.terminate()
+    assert leaving.wait() == 0 and fleet.job(job_id)["status"] == "queued"
+    fleet.start_worker()
+    moved, calm = fleet.finish(job_id), fleet.finish(fleet.submit(body))
+    assert moved["result"]["choices"] == calm["result"]["choices"]
+
+
 def test_a_job_that_kills_workers_fails_and_its_batch_mates_complete(fleet):
     fleet.start_api(max_attempts=3)
     prompts = ["One", "Two", scripted.CRASH, "Three"]

@@ -115,6 +115,27 @@ def test_a_new_worker_gets_a_share_of_a_backlog(fleet):
     assert (background["unfinished"], background["waiting"]) == (12, 4)
 
 
+def test_jobs_that_outgrow_a_workers_cache_move_to_an_idle_worker(fleet):
+    fleet.start_api()
+    fleet.start_worker(step_seconds=0.005, kv_cache_tokens=1200)
+    job_ids = [fleet.submit({"prompt": str(i), "max_tokens": 1100}) for i in range(8)]
+    wait_for(lambda: all(fleet.job(job_id)["attempts"] for job_id in job_ids))
+    spare = fleet.start_worker()
+    wait_for(
+        lambda: spare.metric("tokenmill_generation_tokens_total") > 1000, "a share of the work"
+    )
+
+
+def test_a_refusal_does_not_use_up_an_idempotency_key(fleet):
+    fleet.start_api(max_queued_jobs=1)
+    fleet.submit(ENDLESS)
+    job = {"url": "/v1/completions", "body": ENDLESS}
+    assert (
+        fleet.http.post("/v1/jobs", json=job, headers={"idempotency-key": "k"}).status_code == 429
+    )
+    wait_for(lambda: not fleet.store.client.keys("*idempotency*"), "the key to lapse")
+
+
 def test_past_a_limit_requests_get_429_and_accepted_work_completes(fleet):
     fleet.start_api(max_queued_jobs=2)
     short = {"url": "/v1/completions", "body": {"prompt": "Hello", "max_tokens": 3}}

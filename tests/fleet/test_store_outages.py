@@ -1,5 +1,6 @@
 """The store restarts, comes back empty, or is set up badly."""
 
+import signal
 import subprocess
 
 import openai
@@ -45,6 +46,15 @@ def test_when_the_store_comes_back_empty_clients_get_an_error_and_workers_recove
         list(stream)
     assert fleet.http.post("/v1/completions", json=HELLO).is_success
     wait_for(lambda: fleet.http.get("/v1/fleet").json()["workers"])
+
+
+def test_a_request_that_got_503_from_a_frozen_store_does_not_run_on(fleet):
+    fleet.start_api()
+    fleet.http.post(f"/v1/jobs/{fleet.submit(HELLO)}/cancel")  # loads the scripts
+    fleet.store.process.send_signal(signal.SIGSTOP)
+    assert fleet.http.post("/v1/completions", json=HELLO).status_code == 503
+    fleet.store.process.send_signal(signal.SIGCONT)
+    wait_for(lambda: fleet.http.get("/ready").is_success and not fleet.unfinished())
 
 
 def test_unsafe_settings_are_reported_at_start(tmp_path, caplog):

@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenmill.broker.consumer import Claim, Consumer, Reply, Write
+from tokenmill.broker.consumer import Consumer, Reply, Room
 from tokenmill.broker.fleet import WorkerReport
-from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.store import StoreUnavailable
-from tokenmill.events import Event
-from tokenmill.jobs import Status
-from tokenmill_worker.leases import Lease, displaced, free_room
+from tokenmill.jobs import Lane
+from tokenmill_worker.holdings import Holdings
 from tokenmill_worker.loop import EngineLoop, StepEvents
 from tokenmill_worker.observer import Observer
 
@@ -23,6 +21,8 @@ _RETRY_SECONDS = 0.1
 _SHORTEST_WAIT_SECONDS = 0.02
 _LONGEST_HEARTBEAT_SECONDS = 1.0
 _HAND_BACK_SECONDS = 5.0
+# In a step this long a worker claims nothing: it may be hung, and a job is better off waiting.
+_LONG_STEP_SECONDS = 1.0
 
 
 class Courier:
@@ -40,13 +40,11 @@ class Courier:
         """`report` is given the number of jobs held."""
         self._consumer = consumer
         self._engine_loop = engine_loop
-        self._capacity = engine_loop.engine.capacity
         self._heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
         self._report = report
         self._observer = observer
-        self._leases: dict[str, Lease] = {}
-        self._refusals: list[Write] = []
         self._wanted = asyncio.Event()
+        self._holdings = Holdings(consumer, engine_loop, observer, self._wanted.set)
         self._next_heartbeat = -math.inf
         self._is_leaving = False
 
@@ -77,7 +75,8 @@ class Courier:
             try:
                 reply = await self._exchange()
             except StoreUnavailable:
-                self._reconcile_next()  # the reply that was lost may have held claims
+                # A heartbeat also finds any claims that were in the reply that was lost.
+                self._next_heartbeat = -math.inf
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             wait = min(self._next_heartbeat - time.monotonic(), reply.next_expiry_seconds)
@@ -88,69 +87,28 @@ class Courier:
 
     async def _exchange(self) -> Reply:
         is_heartbeat = time.monotonic() >= self._next_heartbeat
-        leases = list(self._leases.values())
-        writes = [lease.to_write() for lease in leases]
+        is_stuck = self._engine_loop.busy_seconds > _LONG_STEP_SECONDS
+        writes = self._holdings.writes()
         reply = await self._consumer.exchange(
-            writes + self._refusals,
-            free_room(leases, self._capacity),
-            report=self._report(sum(not lease.ending for lease in leases))
-            if is_heartbeat
-            else None,
+            writes,
+            [Room(0, 0) for _ in Lane] if is_stuck else self._holdings.room(),
+            report=self._report(self._holdings.num_running) if is_heartbeat else None,
             reconcile=is_heartbeat,
         )
+        self._holdings.apply(writes, reply)
         if is_heartbeat:
             self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
-        self._refusals = []
-        for lease, write in zip(leases, writes, strict=True):
-            lease.confirm(write)
-        if reply.gone or reply.claims:
-            self._apply(reply)
+            self._holdings.shed_overgrown()
         return reply
 
-    def _apply(self, reply: Reply) -> None:
-        dropped = [self._leases.pop(job_id) for job_id in reply.gone if job_id in self._leases]
-        if any(lease.ending is None for lease in dropped):
-            self._wanted.set()  # their room was still counted as taken
-        added = [started for claim in reply.claims if (started := self._start(claim))]
-        if added:
-            most_urgent = min(lease.priority for lease, _ in added)
-            for lease in displaced(self._leases.values(), self._capacity, most_urgent):
-                logger.debug("job %s makes way for more urgent work", lease.job.id)
-                dropped.append(self._leases.pop(lease.job.id))
-                self._reconcile_next()
-        self._observer.on_release(dropped)
-        self._engine_loop.change(dropped, [each for each in added if each[0] not in dropped])
-
-    def _start(self, claim: Claim) -> tuple[Lease, list[Event]] | None:
-        try:
-            job, log = claim.read()
-        except ValueError as error:
-            logger.error("job %s cannot be read: %s", claim.job_id, error)
-            ending = (Status.FAILED, "unreadable_job", f"The worker cannot read this job: {error}")
-            self._refusals.append(Write(claim.job_id, claim.lease, 0, [], 0, 0, ending))
-            self._observer.on_refusal()
-            self._wanted.set()
-            return None
-        if claim.failed_over:
-            logger.info("job %s continues from entry %d of its log", job.id, len(log))
-        lease = Lease(job, claim.lease, claim.priority, Footprint.of(job), claim.is_suspect)
-        lease.replay(log)
-        self._leases[job.id] = lease
-        self._observer.on_claim(lease, failed_over=claim.failed_over)
-        return lease, log
-
-    def _reconcile_next(self) -> None:
-        self._next_heartbeat = -math.inf
-        self._wanted.set()
-
     async def _hand_everything_back(self) -> None:
-        writes = [lease.to_write() for lease in self._leases.values()] + self._refusals
+        writes, count = self._holdings.writes(), self._holdings.num_running
         with suppress(TimeoutError):
             async with asyncio.timeout(_HAND_BACK_SECONDS):
                 while True:
                     with suppress(StoreUnavailable):
                         await self._consumer.exchange(writes, [], leaving=True)
-                        logger.info("left the fleet and handed back %d jobs", len(self._leases))
+                        logger.info("left the fleet and handed back %d jobs", count)
                         return
                     await asyncio.sleep(_RETRY_SECONDS)
         logger.warning("could not hand jobs back; they move on when their leases run out")

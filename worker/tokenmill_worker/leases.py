@@ -28,6 +28,9 @@ class Lease:
     finished_choices: int = 0
     cached_tokens: int = 0
     progress_at_claim: int = 0
+    is_stopping: bool = False
+    has_stopped: bool = False
+    """The engine has let go of it, so its next write hands it back."""
 
     def replay(self, log: Sequence[Event]) -> None:
         for event in log:
@@ -52,6 +55,7 @@ class Lease:
             self.generated_tokens,
             self.finished_choices,
             (ending.status, ending.code, ending.message) if ending else None,
+            self.has_stopped,
         )
 
     def confirm(self, write: Write) -> None:
@@ -63,16 +67,21 @@ class Lease:
         progress = self.generated_tokens + self.finished_choices
         return self.is_suspect and self.ending is None and progress == self.progress_at_claim
 
+    @property
+    def takes_room(self) -> bool:
+        return not (self.ending or self.is_stopping)
+
+    @property
+    def least_tokens(self) -> int:
+        """What one of its choices needs. A prefix that was cached is most likely shared."""
+        grown = min(self.generated_tokens // self.job.num_choices, self.footprint.growth_tokens)
+        return max(self.footprint.least_tokens + grown - self.cached_tokens, 0)
+
     def usage(self, capacity: Capacity) -> tuple[int, int]:
         """Its sequences and tokens, counted as the claiming script counts them."""
-        if self.ending:
-            return 0, 0
-        choices = self.job.num_choices
-        sequences = min(choices - self.finished_choices, math.ceil(capacity.sequences / 2))
-        least = self.footprint.least_tokens + self.generated_tokens // choices
-        tokens = max(least, min(self.footprint.most_tokens, capacity.tokens // 2))
-        # A prefix that was found in the cache is most likely shared with another job.
-        return sequences, max(tokens - self.cached_tokens, 0)
+        choices = self.job.num_choices - self.finished_choices
+        most = min(self.footprint.most_tokens, capacity.tokens // 2) - self.cached_tokens
+        return min(choices, math.ceil(capacity.sequences / 2)), max(self.least_tokens, most)
 
     def _count(self, event: Event) -> None:
         if isinstance(event, Token):
@@ -90,6 +99,8 @@ def free_room(leases: Iterable[Lease], capacity: Capacity) -> list[Room]:
     for lease in leases:
         if lease.runs_alone:
             return [Room(0, 0) for _ in Lane]
+        if not lease.takes_room:
+            continue
         sequences, tokens = lease.usage(capacity)
         room[lease.job.lane].in_use = True
         for each in by_priority[lease.priority :]:
@@ -98,15 +109,19 @@ def free_room(leases: Iterable[Lease], capacity: Capacity) -> list[Room]:
     return by_priority
 
 
-def displaced(leases: Iterable[Lease], capacity: Capacity, by_priority: int) -> list[Lease]:
-    """The jobs less urgent than `by_priority` that no longer fit, given oldest claim first."""
+def displaced(leases: Iterable[Lease], capacity: Capacity, by_priority: int = -1) -> list[Lease]:
+    """The jobs less urgent than `by_priority` that no longer fit, given oldest claim first.
+
+    A job fits by the rule that it was claimed by, or it would be claimed again at once.
+    """
     sequences, tokens = capacity.sequences, capacity.tokens
+    running = sorted((each for each in leases if each.takes_room), key=lambda each: each.priority)
     found = []
-    for lease in sorted(leases, key=lambda lease: lease.priority):
-        its_sequences, its_tokens = lease.usage(capacity)
-        fits = sequences > 0 and tokens >= its_tokens
-        if lease.priority > by_priority and not lease.ending and not fits:
+    for lease in running:
+        fits = lease is running[0] or (sequences > 0 and tokens >= lease.least_tokens)
+        if lease.priority > by_priority and not fits:
             found.append(lease)
         else:
+            its_sequences, its_tokens = lease.usage(capacity)
             sequences, tokens = sequences - its_sequences, tokens - its_tokens
     return found

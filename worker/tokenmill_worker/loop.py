@@ -1,6 +1,7 @@
 """The compute thread: it steps the engine while there is work, and never waits on Redis."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -17,17 +18,25 @@ StepEvents: TypeAlias = list[tuple[Lease, Event]]
 
 
 class EngineLoop:
-    """Any thread may call `change` and `stop`. They take effect between steps, in order."""
+    """Any thread may call its public methods. They take effect between steps, in order."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.deliver: Callable[[StepEvents], object] = lambda _: None
         """Called on the compute thread after every step. It must not block."""
-        self.busy_turn: int | None = None
-        """Differs for each step, and is None while the loop has no work."""
+        self.busy_since: float | None = None
+        """When the step in hand began, on the monotonic clock. None while there is no work."""
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._leases: dict[str, Lease] = {}
         self._is_stopped = False
+
+    @property
+    def busy_seconds(self) -> float:
+        since = self.busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def between_steps(self, call: Callable[[], None]) -> None:
+        self._commands.put(call)
 
     def change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
         """Each added lease comes with its job's log so far."""
@@ -38,14 +47,13 @@ class EngineLoop:
 
     def run(self) -> None:
         """Returns after `stop`. An exception means that the engine is unusable."""
-        turn = 0
         while not self._is_stopped:
             if self._leases and self._commands.empty():
                 work = self._step
             else:
-                self.busy_turn = None
+                self.busy_since = None
                 work = self._commands.get()
-            self.busy_turn = turn = turn + 1
+            self.busy_since = time.monotonic()
             work()
 
     def _step(self) -> None:
@@ -58,7 +66,8 @@ class EngineLoop:
 
     def _change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
         for lease in abort:
-            if self._leases.pop(lease.job.id, None):
+            if self._leases.get(lease.job.id) is lease:
+                del self._leases[lease.job.id]
                 self.engine.abort(lease.job.id)
         for lease, log in add:
             try:

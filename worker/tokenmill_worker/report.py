@@ -31,6 +31,7 @@ class Reporter:
             version=__version__,
             started_at=time.time(),
             max_batch=engine.capacity.sequences,
+            kv_cache_tokens=engine.capacity.tokens,
         )
         self._tokens_per_second = 0.0
         self._measured = (time.monotonic(), engine.stats.generated_tokens)

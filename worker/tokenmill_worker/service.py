@@ -130,7 +130,7 @@ class WorkerService:
         turn, stalled_seconds = None, 0.0
         while stalled_seconds < self._stall_seconds:
             await asyncio.sleep(_WATCH_SECONDS)
-            previous, turn = turn, self._engine_loop.busy_turn
+            previous, turn = turn, self._engine_loop.busy_since
             is_stalled = turn is not None and turn == previous
             stalled_seconds = stalled_seconds + _WATCH_SECONDS if is_stalled else 0.0
         logger.error("a step has hung for %g s (--stall-seconds); exiting", self._stall_seconds)

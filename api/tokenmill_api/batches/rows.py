@@ -71,7 +71,7 @@ def render(
     batch: Batch, row: int, pool: Pool, ended: EndedJob, usage: Counter[str]
 ) -> Result | None:
     """Adds a success's tokens to `usage`. None for a row that the batch's window cut short."""
-    events = ended.events()
+    events = ended.events
     match events[-1:]:
         case [Ended(status=Status.COMPLETED)]:
             pass

@@ -1,6 +1,7 @@
 """The three OpenAI endpoints, which differ only in their dialect."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Annotated
 
@@ -45,8 +46,9 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
             on_hang_up=abandon,
         )
     if parsed.background:
-        state = await reply.pool.producer.state(job_id)
-        body = await reply.so_far(state.status if state else Status.QUEUED)
+        with nullcontext() if idempotency_key else reply.pool.abandoning_in_outage(job_id):
+            state = await reply.pool.producer.state(job_id)
+            body = await reply.so_far(state.status if state else Status.QUEUED)
         return json_response(body, headers=headers)
     try:
         body, ending = await while_connected(request.receive, reply.whole())

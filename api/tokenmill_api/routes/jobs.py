@@ -1,7 +1,7 @@
 """Submit now and collect later: /v1/jobs."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -51,7 +51,8 @@ async def submit_job(request: Request, idempotency_key: IdempotencyKey = None) -
             deadline_seconds=asked.deadline_seconds,
         )
     )
-    return await _job_response(*await _find(request, reply.job.id), status=202)
+    with nullcontext() if idempotency_key else reply.pool.abandoning_in_outage(reply.job.id):
+        return await _job_response(*await _find(request, reply.job.id), status=202)
 
 
 @router.get("")

@@ -105,6 +105,11 @@ class Child:
         if self._process:
             self._process.kill()
 
+    def replace(self) -> None:
+        """Kills the process, for `tend` to start another."""
+        if self._process:
+            self._process.kill()
+
     def _start(self, now: float) -> None:
         service = self.service
         self._starts_at = now

@@ -29,7 +29,8 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
             embedded_store = None
             check_store(settings.redis_url)
         else:
-            embedded_store = stack.enter_context(claim_store(settings.data_dir))
+            limit = settings.store_memory_mib and settings.store_memory_mib * 2**20
+            embedded_store = stack.enter_context(claim_store(settings.data_dir, limit))
         preflight.check_names(settings.model)
         has_chat = [preflight.check_model(model) for model in settings.model]
         for model in settings.model if settings.max_workers else ():

@@ -67,7 +67,9 @@ def _pools(
             Service(f"worker {index} of {name}", command, next(own_variables))
             for index in range(policy.max_workers)
         ]
-        pools.append(WorkerPool(name, pool_for(model), services, policy, max_batch))
+        pools.append(
+            WorkerPool(name, pool_for(model), services, policy, max_batch, settings.stall_seconds)
+        )
     return pools
 
 

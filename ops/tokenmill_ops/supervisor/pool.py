@@ -11,12 +11,20 @@ from tokenmill_ops.supervisor.child import Child, Service
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_LOOK_SECONDS = 1.0
+
 
 class WorkerPool:
     """Worker `i` always runs `services[i]`, so it keeps its GPU and its metrics port."""
 
     def __init__(
-        self, model: str, pool: str, services: Sequence[Service], policy: Policy, max_batch: int
+        self,
+        model: str,
+        pool: str,
+        services: Sequence[Service],
+        policy: Policy,
+        max_batch: int,
+        stall_seconds: float,
     ) -> None:
         """`max_batch` is a guess, until a worker states its own."""
         self.model = model
@@ -29,6 +37,9 @@ class WorkerPool:
         self._scale = Scale((time.monotonic(),) * policy.min_workers)
         self._serving_pids: set[int] = set()
         self._has_served = False
+        self._stall_seconds = stall_seconds
+        self._silent_seconds: dict[int, float] = {}  # by the pid of each worker that has served
+        self._observed_at = time.monotonic()
 
     @property
     def active(self) -> list[Child]:
@@ -47,6 +58,7 @@ class WorkerPool:
         for child in self.children:
             if child.pid in self._serving_pids:
                 child.is_proven = self._has_served = True
+        self._replace_frozen()
         # Other machines may serve the same pool. What they run is not work for this one.
         elsewhere = sum(worker.running_jobs for worker in state.workers if worker not in own)
         demand = self._demand(state, elsewhere)
@@ -65,6 +77,21 @@ class WorkerPool:
                 self.children.append(Child(service, is_proven=self._has_served))
             elif child is not None and index >= self._scale.workers:
                 child.stop()
+
+    def _replace_frozen(self) -> None:
+        """A process that is frozen whole cannot exit by itself, as one with a hung step does."""
+        now = time.monotonic()
+        # Time in which the store was away says nothing about a worker.
+        elapsed, self._observed_at = min(now - self._observed_at, _LONGEST_LOOK_SECONDS), now
+        silent = self._silent_seconds
+        self._silent_seconds = dict.fromkeys(self._serving_pids, 0.0)
+        for child in self.active:
+            if child.pid in silent and child.pid not in self._serving_pids:
+                if (seconds := silent[child.pid] + elapsed) < self._stall_seconds:
+                    self._silent_seconds[child.pid] = seconds
+                else:
+                    logger.warning("%s has fallen silent and is killed", child.service.name)
+                    child.replace()
 
     def _demand(self, state: PoolState, jobs_elsewhere: int) -> Demand:
         waiting = sum(lane.waiting for lane in state.lanes)

@@ -27,6 +27,8 @@ def _check_workers(workers: str) -> str:
 class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
     redis_url: str = ""
     """The store, as for `api`. By default, an embedded one in --data-dir."""
+    store_memory_mib: int | None = Field(None, ge=1)
+    """The embedded store's memory, past which requests get 429. By default a quarter of RAM."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """The first worker serves Prometheus metrics on this port, the next on the one above."""
     workers: Annotated[str, AfterValidator(_check_workers)] = "1"

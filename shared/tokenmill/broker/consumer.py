@@ -1,17 +1,26 @@
 """A worker's side of the queue: one exchange that renews, writes, hands back and claims."""
 
+import asyncio
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.keys import Kind, pool_key
-from tokenmill.broker.store import Store
+from tokenmill.broker.log import LogReader
+from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.events import Event, decode_event
 from tokenmill.jobs import FORMAT_VERSION, Job, Status
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.1
 
 
 class Write(msgspec.Struct, array_like=True):
@@ -28,6 +37,8 @@ class Write(msgspec.Struct, array_like=True):
     finished_choices: int
     ending: tuple[Status, str, str] | None = None
     """The status, code and message with which the job ends after these events."""
+    hands_back: bool = False
+    """Whether the job goes back to the queue after these events."""
 
 
 class Room(msgspec.Struct):
@@ -45,10 +56,12 @@ class Claim:
     lease: str
     record: bytes
     entries: list[bytes]
+    """The log, or nothing if it is too long to come with a claim."""
+    log_length: int
     priority: int
     """That of its lane, or a more urgent one if its lane was starving."""
     is_suspect: bool
-    """On its last attempt: the worker runs nothing else until it logs a token."""
+    """On its last attempt: the worker runs nothing else until it has logged a token."""
     failed_over: bool
     """Its last worker was lost."""
 
@@ -125,8 +138,26 @@ class Consumer:
         return Reply(
             [job_id.decode() for job_id in gone],
             [
-                Claim(job_id.decode(), lease, record, log, priority, bool(suspect), bool(failover))
-                for job_id, record, log, priority, suspect, failover in claims
+                Claim(id_.decode(), lease, record, log, length, priority, bool(last), bool(lost))
+                for id_, record, log, length, priority, last, lost in claims
             ],
             next_expiry_ms / 1000,
         )
+
+    async def read_log(self, job_id: str) -> list[Event]:
+        """A whole log, page by page. Waits out an outage."""
+        reader, log = LogReader(self._store, self._pool, job_id), []
+        while reader.has_more:
+            log += await _patiently(reader.read_page)
+        return log
+
+    async def begin_last_attempt(self, job_id: str, lease: str) -> None:
+        """Says that a suspect now has the worker to itself. Waits out an outage."""
+        await _patiently(partial(self._store.run, "begin_last_attempt", self._pool, job_id, lease))
+
+
+async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with suppress(StoreUnavailable):
+            return await call()
+        await asyncio.sleep(_RETRY_SECONDS)

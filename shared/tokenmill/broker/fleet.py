@@ -26,6 +26,7 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     version: str = ""
     started_at: float = 0.0
     max_batch: int = 0
+    kv_cache_tokens: int = 0
     running_jobs: int = 0
     running_sequences: int = 0
     kv_usage: float = 0.0

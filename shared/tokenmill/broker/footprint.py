@@ -15,9 +15,12 @@ class Footprint:
     """For its largest choice alone."""
     most_tokens: int
     """For all of its choices at once."""
+    growth_tokens: int
+    """How far a choice may outgrow what is set aside for it."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
         output = min(job.params.max_tokens, _RESERVED_OUTPUT_TOKENS)
         lengths = [len(prompt) for prompt in job.prompts]
-        return cls(max(lengths) + output, sum(lengths) + job.num_choices * output)
+        most = sum(lengths) + job.num_choices * output
+        return cls(max(lengths) + output, most, job.params.max_tokens - output)

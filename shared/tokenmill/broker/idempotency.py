@@ -28,6 +28,11 @@ async def reserve_job_id(store: Store, key: str, digest: str, job_id: str, secon
     return await find_job_id(store, key, digest) or job_id
 
 
+async def keep_key(store: Store, key: str, seconds: float) -> None:
+    """Sets how long a key lasts from now."""
+    await store.command("PEXPIRE", key, math.ceil(seconds * 1000))
+
+
 def _job_id(value: bytes | None, digest: str) -> str | None:
     if value is None:
         return None

@@ -10,6 +10,7 @@ import msgspec
 
 from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.keys import Kind, pool_key
+from tokenmill.broker.log import LogReader
 from tokenmill.broker.store import Store
 from tokenmill.events import Event
 from tokenmill.jobs import FORMAT_VERSION, Job, Lane, Status, pool_of
@@ -95,10 +96,7 @@ _STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]
 class EndedJob:
     job: Job
     view: bytes
-    log: bytes
-
-    def events(self) -> list[Event]:
-        return msgspec.json.decode(self.log, type=list[Event])
+    events: list[Event]
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,10 +134,19 @@ class Producer:
             "collect", self.pool, max_bytes, *job_ids
         )
         return Collection(
-            [EndedJob(msgspec.json.decode(job, type=Job), view, log) for job, view, log in ended],
+            [await self._ended_job(*each) for each in ended],
             [job_id.decode() for job_id in unknown],
             bool(is_partial),
         )
+
+    async def _ended_job(self, record: bytes, view: bytes, short_log: bytes) -> EndedJob:
+        job = msgspec.json.decode(record, type=Job)
+        events = msgspec.json.decode(short_log, type=list[Event])
+        if not events:
+            reader = LogReader(self._store, self.pool, job.id)
+            while reader.has_more:
+                events += await reader.read_page()
+        return EndedJob(job, view, events)
 
     async def discard(self, job_ids: Sequence[str]) -> None:
         """Deletes unlisted jobs, ended or not, and leaves nothing for the sweep."""

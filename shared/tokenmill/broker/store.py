@@ -78,6 +78,7 @@ class Store:
         self._client = create_client(url)
         # Sentinel and cluster pools raise at their limit instead of waiting.
         self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._in_flight = self._recent_peak = self._num_connections = 0
         self._last_failure = -math.inf
         self._away = False
         self._has_answered = False
@@ -102,10 +103,31 @@ class Store:
             try:
                 async with asyncio.timeout(_TURN_SECONDS) as limit, self._turns:
                     limit.reschedule(asyncio.get_running_loop().time() + _REPLY_SECONDS)
-                    return await self._client.execute_command(*words, **options)
+                    return await self._execute(*words, **options)
             except TimeoutError:
                 await self._read_slot_map()
                 raise
+
+    async def _execute(self, *words: Any, **options: Any) -> Any:
+        self._in_flight += 1
+        self._recent_peak = max(self._recent_peak, self._in_flight)
+        try:
+            return await self._client.execute_command(*words, **options)
+        finally:
+            self._in_flight -= 1
+
+    async def close_spare_connections(self) -> None:
+        """Closes the idle ones, if fewer were needed since the last call than before it."""
+        needed, self._recent_peak = self._recent_peak, self._in_flight
+        has_spares, self._num_connections = needed < self._num_connections, needed
+        if not has_spares:
+            return
+        with suppress(*_AWAY):
+            if isinstance(self._client, RedisCluster):
+                for node in self._client.get_nodes():
+                    await node.disconnect_free_connections()
+            else:
+                await self._client.connection_pool.disconnect(inuse_connections=False)
 
     async def run(self, name: str, pool: str, *arguments: Any) -> Any:
         """Runs a script on the keys of one pool."""

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from tests.shared.broker.conftest import COMPLETED, POOL, new_job, tokens
-from tokenmill.broker.consumer import Room, Write
-from tokenmill.broker.fleet import read_pool
+from tokenmill.broker.consumer import Write
+from tokenmill.broker.fleet import WorkerReport, read_pool
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Terms
 from tokenmill.broker.store import StoreFull
@@ -15,11 +15,13 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Lane, Status
 
 
-async def lose_worker(broker, name, *, logging=0):
+async def lose_worker(broker, name, *, logging=0, begins=True):
     """A worker claims all it can, logs some tokens of each job and dies."""
     worker = broker.worker(name)
     claims = await worker.claim(8)
     for claim in claims:
+        if begins:
+            await worker.consumer.begin_last_attempt(claim.job_id, claim.lease)
         await worker.write(claim, len(claim.entries), len(claim.entries) + logging)
     await broker.store.command("ZADD", pool_key(POOL, Kind.HEARTBEATS), 1, name)
     await broker.producer.sweep()
@@ -105,20 +107,44 @@ async def test_only_attempts_without_a_token_count(broker):
     assert (await broker.log(job_id))[-1].code == "attempts_exhausted"
 
 
-async def test_a_suspect_is_claimed_alone_and_clears_its_worker(broker):
+async def test_a_suspect_is_claimed_alone_and_blamed_only_once_it_has_begun(broker):
     suspect = await broker.submit(max_attempts=2)
-    worker = broker.worker("busy")
-    await broker.worker("doomed").claim()
-    innocent = await broker.submit()
-    [held] = await worker.claim()
+    await lose_worker(broker, "a")
     await broker.submit()
-    await broker.store.command("ZADD", pool_key(POOL, Kind.HEARTBEATS), 1, "doomed")
+    [claim] = await lose_worker(broker, "b", begins=False)
+    assert (claim.job_id, claim.is_suspect) == (suspect, True)
+    assert await broker.status(suspect) is Status.QUEUED
+    await lose_worker(broker, "c")
+    assert await broker.status(suspect) is Status.FAILED
 
-    writes = [Write(held.job_id, held.lease, 0, [], 0, 0)]
-    reply = await worker.consumer.exchange(writes, [Room(7, 900) for _ in Lane])
-    assert [(claim.job_id, claim.is_suspect) for claim in reply.claims] == [(suspect, True)]
-    assert reply.gone == [innocent]
-    assert await broker.status(innocent) is Status.QUEUED
+
+async def test_a_long_log_is_read_in_pages_and_not_with_its_claim(broker):
+    job_id = await broker.submit()
+    await lose_worker(broker, "a", logging=3000)
+    worker = broker.worker("b")
+    [claim] = await worker.claim()
+    assert (claim.entries, claim.log_length) == ([], 3000)
+    assert await worker.consumer.read_log(job_id) == tokens(0, 3000)
+    await worker.write(claim, 3000, 3000, ending=COMPLETED)
+    [ended] = (await broker.producer.collect([job_id], 1)).ended
+    assert ended.events == await broker.log(job_id)
+
+
+async def test_a_job_that_no_worker_can_continue_fails_after_a_while(broker):
+    begun = await broker.submit()
+    await lose_worker(broker, "a", logging=1)
+    fresh = await broker.submit()
+    await broker.store.command(
+        "ZADD", pool_key(POOL, Kind.WAITING, "interactive"), 1, begun, 1, fresh
+    )
+    await broker.producer.sweep()
+    assert await broker.status(begun) is Status.QUEUED  # the next worker may be the right one
+
+    report = WorkerReport(id="new", fingerprint="f", weights="other")
+    await broker.worker("new", weights="other").claim(0, report=report)
+    await broker.producer.sweep()
+    assert (await broker.log(begun))[-1].code == "model_changed"
+    assert await broker.status(fresh) is Status.QUEUED
 
 
 async def test_a_begun_job_goes_only_to_the_same_weights(broker):

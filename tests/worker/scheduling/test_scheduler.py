@@ -164,3 +164,12 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_tail():
     assert [num_cached(recent), num_cached(old), num_cached(recent)] == [0, 0, 12]
     num_cached([3] * 8)
     assert [num_cached(recent), num_cached(old)] == [12, 8]
+
+
+def test_endless_urgent_prefill_starves_no_lower_priority():
+    bench = Bench(max_batch=64)
+    lower = [bench.add(range(priority, 100), priority=priority) for priority in (1, 2)]
+    for step in range(40):
+        bench.add(range(1000 * (step + 1), 1000 * (step + 1) + 300), output=1)
+        bench.step()
+    assert all(len(sequence.token_ids) > 100 for sequence in lower)

@@ -1,6 +1,7 @@
 """Continuous batching: fills each step's budget of tokens, most urgent work first."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from tokenmill_worker.scheduling.sequence import Chunk, Group, Sequence
 
 MAX_SCORED_TOKENS = 128
 """In one step. Each costs a row of logits as wide as the vocabulary."""
+
+_PATIENCE_STEPS = 8
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class Scheduler:
         self._max_background_tokens = max(64, max_step_tokens // 8)
         self._running: list[Sequence] = []  # by priority, then admission
         self._queue: list[Group] = []  # those with waiting sequences, by `_queue_order`
+        self._passed_over: Counter[int] = Counter()  # steps of more urgent prefill, by priority
         self.num_preemptions = 0
 
     @property
@@ -66,16 +70,23 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step. Whoever computes a chunk soundly then commits it to the pool."""
         step = _Step(self._max_step_tokens, self._max_step_tokens)
-        priorities = {sequence.group.priority for sequence in self._running}
-        priorities.update(group.priority for group in self._queue[:1])
-        for priority in sorted(priorities):
-            if priority > 0:
-                step.prefill_tokens = min(step.prefill_tokens, self._max_background_tokens)
+        groups = (*(sequence.group for sequence in self._running), *self._queue)
+        priorities = sorted({group.priority for group in groups})
+        # Prefill that keeps giving way gets a step of its own now and then, or it would starve.
+        starved = next((p for p in priorities if self._passed_over[p] >= _PATIENCE_STEPS), None)
+        is_taken = False
+        for priority in priorities:
+            step.prefill_tokens = self._max_background_tokens if priority else step.tokens
+            if is_taken or starved not in (None, priority):
+                step.prefill_tokens = 0  # less urgent prefill would delay that first token
+            self._passed_over[priority] += is_taken
             allowance = step.prefill_tokens
             self._continue_running(step, priority)
-            self._admit_waiting(step, priority)
-            if step.prefill_tokens < allowance:
-                step.prefill_tokens = 0  # less urgent prefill would delay this first token
+            self._admit_waiting(step, priority, may_overtake=priority == starved)
+            if step.prefill_tokens < allowance or priority == starved:
+                is_taken, self._passed_over[priority] = True, 0
+        if starved is not None and not step.chunks:
+            return self.schedule()
         return list(step.chunks.values())
 
     def _continue_running(self, step: _Step, priority: int) -> None:
@@ -99,9 +110,12 @@ class Scheduler:
         while sequence.running and not self._pool.grow(sequence, len(sequence.token_ids)):
             self._preempt(step, self._weakest())
 
-    def _admit_waiting(self, step: _Step, priority: int) -> None:
-        while self._queue and self._queue[0].priority == priority and step.can_prefill:
-            group = self._queue[0]
+    def _admit_waiting(self, step: _Step, priority: int, may_overtake: bool) -> None:
+        while self._queue and step.can_prefill:
+            first = bisect_left(self._queue, priority, key=lambda each: each.priority)
+            group = self._queue[min(first, len(self._queue) - 1) if may_overtake else 0]
+            if group.priority != priority:
+                return
             sequence = group.waiting[0]
             while not self._try_start(sequence):
                 if not self._running or not _displaces(group, (victim := self._weakest()).group):

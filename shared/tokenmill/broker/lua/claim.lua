@@ -3,11 +3,14 @@
 -- A lane that a worker does not run at all gets a job in after this many claims from above it.
 local PATIENCE = {background = 8, batch = 16}
 
+-- How many dead jobs one call may clear from the lines. The sweep does the rest.
+local clearances = 64
+
 -- The first job in a lane that this worker may run. One that has logged tokens is bound to the
 -- weights that made them, and goes ahead of those that have not begun.
 local function first_in_line(request, lane)
   for _, affinity in ipairs({request.bound_affinity, request.fingerprint}) do
-    while true do
+    while clearances > 0 do
       local tenant = redis.call('ZRANGE', key('turns', affinity, lane), 0, 0)[1]
       if not tenant then break end
       local id = redis.call('ZRANGE', key('line', affinity, lane, tenant), 0, 0)[1]
@@ -21,6 +24,7 @@ local function first_in_line(request, lane)
       else
         return job
       end
+      clearances = clearances - 1
     end
   end
 end
@@ -42,13 +46,24 @@ local function choose(request)
   return chosen, priority, passed_over
 end
 
+local function has_larger_peer(request, job)
+  for _, peer in ipairs(worker_reports()) do
+    local may_run = job.affinity == peer.fingerprint
+      or job.affinity == peer.fingerprint .. '+' .. peer.weights
+    if may_run and peer.kv_cache_tokens > request.capacity.tokens then return true end
+  end
+end
+
 -- Takes a job's share out of the worker's room, if it fits. Choices are admitted gradually, so
 -- one of them has to fit, and a job never counts for more than half a worker beyond that.
 local function make_room(request, job, priority)
   local capacity, room = request.capacity, request.room[priority]
   local choices = job.choices - job.finished_choices
-  local least = math.min(job.least_tokens + job.generated_tokens / job.choices, capacity.tokens)
+  local wanted = job.least_tokens + job.generated_tokens / job.choices
+  local least = math.min(wanted, capacity.tokens)
   if room.sequences <= 0 or room.tokens < least then return false end
+  -- A job that may not fit at all is left to the largest worker, which runs it or says why not.
+  if wanted > capacity.tokens and has_larger_peer(request, job) then return false end
   local tokens = math.max(least, math.min(job.most_tokens, capacity.tokens / 2))
   for rank, each in ipairs(request.room) do
     each.sequences = each.sequences - math.min(choices, math.ceil(capacity.sequences / 2))
@@ -58,7 +73,7 @@ local function make_room(request, job, priority)
   return true
 end
 
-local function take(request, job, turn)
+local function take(request, job, turn, priority, is_suspect)
   leave_line(job)
   redis.call('ZADD', key('turns', job.affinity, job.lane), 'XX', now_us + turn, job.tenant)
   redis.call('HDEL', key('passed-over'), job.lane)
@@ -66,17 +81,14 @@ local function take(request, job, turn)
     'FORCE', 'JUSTID')
   local hash = key('job', job.id)
   redis.call('HSET', hash, 'status', 'in_progress', 'lease', request.new_lease,
-    'worker', request.worker, 'progressed', 0)
+    'worker', request.worker, 'progressed', 0, 'excused', is_suspect and 1 or 0)
   redis.call('HSETNX', hash, 'started_ms', now_ms)
   -- Only the loss of a worker starts a new attempt; a job that was handed back continues its own.
-  local state = read_job(job.id, 'record', 'failovers', 'attempts')
+  local state = read_job(job.id, 'record', 'length', 'failovers', 'attempts')
   redis.call('HSET', hash, 'attempts', state.failovers + 1)
-  local log = {}
-  for i, entry in ipairs(redis.call('XRANGE', key('log', job.id), '-', '+')) do
-    log[i] = string.sub(entry[2][2], 9)
-  end
   local failed_over = state.attempts ~= '0' and state.failovers + 1 > tonumber(state.attempts)
-  return state.record, log, failed_over and 1 or 0
+  return {job.id, state.record, read_short_log(job.id, state.length), tonumber(state.length),
+    priority - 1, is_suspect and 1 or 0, failed_over and 1 or 0}
 end
 
 -- Returns the claims. A suspect, a job on its last attempt, is only ever claimed on its own.
@@ -88,8 +100,7 @@ local function claim(request)
     local is_suspect = job.strikes + 1 >= tonumber(job.max_attempts)
     if is_suspect and #claims > 0 or not make_room(request, job, priority) then return claims end
     for _, lane in ipairs(passed_over) do redis.call('HINCRBY', key('passed-over'), lane, 1) end
-    local record, log, failed_over = take(request, job, #claims + 1)
-    claims[#claims + 1] = {job.id, record, log, priority - 1, is_suspect and 1 or 0, failed_over}
+    claims[#claims + 1] = take(request, job, #claims + 1, priority, is_suspect)
     if is_suspect then return claims, true end
   end
   return claims

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Reads the jobs that have ended. ARGV: the bytes after which to stop, then the jobs.
 -- Returns: the record, the view and the log of each that has ended; the ids that are unknown;
--- and 1 if it stopped early.
+-- and 1 if it stopped early. A log that is too long to read at once comes as `[]`.
 -- include pool
 
 local room, ended, unknown = tonumber(ARGV[1]), {}, {}
@@ -11,11 +11,8 @@ for i = 2, #ARGV do
   if not status then
     unknown[#unknown + 1] = ARGV[i]
   elseif status ~= 'queued' and status ~= 'in_progress' then
-    local job, events = read_job(ARGV[i], 'record', 'view'), {}
-    for n, entry in ipairs(redis.call('XRANGE', key('log', job.id), '-', '+')) do
-      events[n] = string.sub(entry[2][2], 9)
-    end
-    local log = '[' .. table.concat(events, ',') .. ']'
+    local job = read_job(ARGV[i], 'record', 'view', 'length')
+    local log = '[' .. table.concat(read_short_log(job.id, job.length), ',') .. ']'
     ended[#ended + 1] = {job.record, job.view, log}
     room = room - #job.record - #job.view - #log
   end

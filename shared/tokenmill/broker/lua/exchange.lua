@@ -24,7 +24,8 @@ local function save_progress(job, generated_tokens, finished_choices)
 end
 
 -- Returns the job if the worker still holds it afterwards.
-local function write(id, lease, length_before, events, generated_tokens, finished_choices, ending)
+local function write(id, lease, length_before, events, generated_tokens, finished_choices, ending,
+    hands_back)
   local job = read_job(id, 'lease', 'lane', 'entry', 'length', 'mark', 'progressed',
     'generated_tokens', 'finished_choices', 'metered_tenant')
   if job.lease ~= lease then return nil end
@@ -36,6 +37,7 @@ local function write(id, lease, length_before, events, generated_tokens, finishe
     save_progress(job, generated_tokens, finished_choices)
   end
   if ending ~= cjson.null then return end_job(id, unpack(ending)) end
+  if hands_back then return hand_back(id) end
   return job
 end
 
@@ -71,14 +73,6 @@ end
 if request.reap then reap_silent_workers() end
 
 local claims, has_suspect = claim(request)
-if has_suspect then
-  for _, id in ipairs(jobs_of(worker, {})) do
-    if id ~= claims[1][1] then
-      hand_back(id)
-      gone[#gone + 1] = id
-    end
-  end
-end
 redis.call('ZADD', key('room'), has_suspect and 0 or request.room[#LANES].sequences, worker)
 
 local next_expiry = redis.call('ZRANGE', key('heartbeats'), 0, 0, 'WITHSCORES')[2]

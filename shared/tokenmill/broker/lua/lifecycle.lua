@@ -139,10 +139,12 @@ local function remove_worker(worker, release)
   redis.call('HDEL', key('workers'), worker)
 end
 
--- A lost worker counts against a job only if the job made no progress with it.
+-- A lost worker counts against a job only if the job made no progress with it. A suspect is also
+-- excused until it has had the worker to itself.
 local function recover(id)
-  local job = read_job(id, 'progressed', 'max_attempts')
-  local strikes = redis.call('HINCRBY', key('job', id), 'strikes', job.progressed == '1' and 0 or 1)
+  local job = read_job(id, 'progressed', 'excused', 'max_attempts')
+  local is_blamed = job.progressed == '0' and job.excused == '0'
+  local strikes = redis.call('HINCRBY', key('job', id), 'strikes', is_blamed and 1 or 0)
   redis.call('HINCRBY', key('job', id), 'failovers', 1)
   if strikes < tonumber(job.max_attempts) then return hand_back(id) end
   end_job(id, 'failed', 'attempts_exhausted',

@@ -20,3 +20,21 @@ local function read_job(id, ...)
   end
   return job
 end
+
+local function worker_reports()
+  local reports = {}
+  for i, report in ipairs(redis.call('HVALS', key('workers'))) do
+    reports[i] = cjson.decode(report)
+  end
+  return reports
+end
+
+-- A whole log without its marks, or nothing if reading it would hold up the store's other clients.
+local function read_short_log(id, length)
+  local log = {}
+  if tonumber(length) > 1024 then return log end
+  for i, entry in ipairs(redis.call('XRANGE', key('log', id), '-', '+')) do
+    log[i] = string.sub(entry[2][2], 9)
+  end
+  return log
+end
