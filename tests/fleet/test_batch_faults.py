@@ -95,7 +95,10 @@ def test_everything_expires_back_to_the_baseline(fleet):
     fleet.start_worker(wait=False)
     chores = start_chores(fleet, wait=False)
     client = fleet.start_api(batch_retention_seconds=3).client()
-    wait_for(lambda: fleet.store.client.scard("rq:workers") == 9 and fleet.workers[0].is_ready())
+    wait_for(lambda: fleet.store.client.scard("rq:workers") == 9)
+    # A worker says that it is ready before it has made its own keys.
+    kinds = (Kind.WORKERS, Kind.HEARTBEATS, Kind.ROOM)
+    wait_for(lambda: {pool_key(fleet.pool, kind) for kind in kinds} <= keys_of(fleet))
     wait_for(lambda: not fleet.store.client.keys("rq:*clean*"))
     baseline = keys_of(fleet)
 

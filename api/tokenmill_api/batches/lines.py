@@ -81,7 +81,7 @@ def read_lines(file: BinaryIO) -> Generator[Line | Fault]:
 def endpoint_of(url: str) -> str:
     """Takes a whole URL too, and Azure's paths, which have no /v1."""
     try:
-        path = urlsplit(url).path
+        path = urlsplit(url.strip()).path
     except ValueError:
         return url
     return "/v1/" + path.strip("/").removeprefix("v1/")
@@ -127,7 +127,7 @@ def _parse(number: int, line: str, encoding: str) -> Line:
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_CUSTOM_ID_LENGTH:
         cause = f"must be a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters, in quotes."
         raise _Unreadable("invalid_value", f"has a 'custom_id' that {cause}", "custom_id")
-    if method is not None and str(method).upper() != "POST":
+    if method is not None and str(method).strip().upper() != "POST":
         raise _Unreadable("invalid_value", "has a 'method' other than POST.", "method")
     if url is not None and not isinstance(url, str):
         raise _Unreadable("invalid_value", "has a 'url' that is not a string.", "url")
@@ -177,6 +177,10 @@ def _explain(text: str, error: json.JSONDecodeError) -> _Unreadable:
         hint, is_fatal = "It holds NUL bytes: the file is damaged, or mixes encodings.", True
     elif text.startswith(("#", "//")):
         hint = "JSON has no comments."
+    elif text.startswith("```"):
+        hint = "Remove the Markdown fence."
+    elif rest.startswith(("}", "]")) and text[: error.pos].rstrip().endswith(","):
+        hint = "JSON has no comma before a closing bracket."
     elif error.msg == "Extra data" and rest == ",":
         hint = "Lines are not separated by commas."
     elif error.msg == "Extra data" and rest.startswith("{"):

@@ -74,6 +74,8 @@ FAULTY = {
     "no newline between": (A + B, 1, "second object"),
     "python's repr": (repr(ROWS[0]), 1, "double quotes"),
     "a comment": (f"# tonight\n{A}", 1, "comments"),
+    "a markdown fence": (f"```jsonl\n{A}", 1, "Markdown"),
+    "a trailing comma": (A[:-1] + ",}", 1, "comma"),
     "csv": ("custom_id,body\n", 1, "one JSON object"),
     "windows-1252": (f"\n{line()}".replace('"c"', '"é"').encode("cp1252"), 2, "UTF-8 at column 16"),
     "utf-16 appended": (f"{A}\n".encode() + f"{B}\n".encode("utf-16-le")[:8], 2, "NUL"),

@@ -19,6 +19,7 @@ local function admit(terms, record, view)
   if quota.jobs then redis.call('SADD', unfinished, id) end
 
   create_queues()
+  redis.call('DEL', key('log', id)) -- in case its job was evicted, or deleted by hand
   redis.call('HSET', key('job', id),
     'version', terms.version, 'record', record, 'view', view, 'url', terms.url,
     'stored', terms.stored and 1 or 0, 'tenant', terms.tenant, 'lane', terms.lane,
