@@ -11,10 +11,10 @@ from pathlib import Path
 
 EXTRAS = {
     "api": ["s3", "tracing"],
-    "worker": ["tracing", "transformers"],
-    "gpu-worker": ["gpu", "tracing", "transformers"],
+    "worker": ["tracing"],
+    "gpu-worker": ["gpu", "tracing"],
 }
-_WORKERS_ONLY = re.compile(r"(numba|torch|triton)(?![\w.-])")
+_WORKERS_ONLY = re.compile(r"(numba|torch|transformers|triton)(?![\w.-])")
 
 
 def requirements_for(target: str) -> list[str]:

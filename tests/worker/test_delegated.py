@@ -142,10 +142,3 @@ def test_remote_code_runs_only_if_allowed(tmp_path, monkeypatch):
     engine = make_engine(card, load(card, trust_remote_code=True))
     assert run_one(engine, make_job(card, "Hi"))[-1].status is Status.COMPLETED
     assert witness.exists()
-
-
-def test_without_transformers_the_error_says_how_to_install_it(tmp_path, monkeypatch):
-    card = tiny_card(tmp_path, "gpt2")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(StartupError, match=r"\(odd\): pip install 'tokenmill\[transformers\]'"):
-        load(card)

@@ -1,6 +1,5 @@
 """Loads a causal model of any family through transformers, and proves that it runs correctly."""
 
-import importlib.util
 import logging
 import math
 from itertools import pairwise
@@ -38,11 +37,6 @@ def load_delegated(
     gpu_memory_utilization: float = 0.9,
 ) -> Model:
     """`reason` says why the model is not native. Raises StartupError if it cannot run here."""
-    if importlib.util.find_spec("transformers") is None:
-        raise StartupError(
-            f"model {card.name!r} needs transformers ({reason}): "
-            "pip install 'tokenmill[transformers]'"
-        )
     from tokenmill_worker.model.delegated_runner import DelegatedModel
 
     try:
