@@ -1,5 +1,7 @@
+import itertools
 import socket
 import time
+from functools import cache
 
 PATIENCE_SECONDS = 90
 
@@ -15,6 +17,29 @@ def wait_for(condition, what="a condition", seconds=PATIENCE_SECONDS):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port that stays free until its server has started, or restarted.
+
+    The system's own choice may go to another test run, or to an outgoing connection, in between.
+    """
+    _, ports = _own_ports()
+    with next(filter(None, map(_bound, ports))) as probe:
         return probe.getsockname()[1]
+
+
+@cache
+def _own_ports():
+    """A block below the ephemeral range. Holding its first port keeps other test runs out of it."""
+    for first in range(12_000, 22_000, 500):
+        if claim := _bound(first):
+            return claim, itertools.cycle(range(first + 1, first + 500))
+    raise RuntimeError("no block of ports is free")
+
+
+def _bound(port):
+    probe = socket.socket()
+    try:
+        probe.bind(("127.0.0.1", port))
+    except OSError:
+        probe.close()
+        return None
+    return probe
