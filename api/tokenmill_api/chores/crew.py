@@ -106,7 +106,7 @@ class Crew:
         self._stopping.set()
         with suppress(RedisError):
             for worker in list(self._workers.values()):
-                worker.register_death()
+                SimpleWorker.register_death(worker)
 
     def _work(self, chore: Chore, place: int) -> None:
         while not self._stopping.is_set():
