@@ -12,7 +12,7 @@ IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: gpu-check install serve test test-clients lint format docs pins
+.PHONY: bench gpu-check install serve test test-clients lint format docs pins
 
 install: $(INSTALLED)
 
@@ -26,6 +26,10 @@ test: $(INSTALLED)
 test-clients: $(INSTALLED) $(CLIENTS)/.installed
 	FLEET_PYTHON=$(BIN)/python $(CLIENTS)/bin/pytest -c tests/clients/pytest.ini \
 	  $(or $(ARGS),tests/clients)
+
+# PEER and PEER_INT8 are the URLs of other servers to measure in turns with this one.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(PEER:%=--peer=%) $(PEER_INT8:%=--peer-int8=%) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

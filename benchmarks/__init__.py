@@ -1,1 +1,1 @@
-""""""
+"""Benchmarks. Each compares things measured in turns, and prints a Markdown table."""

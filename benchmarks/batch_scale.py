@@ -1,13 +1,10 @@
 """Whether a batch's time grows in step with its rows, and its memory not at all.
 
-    python -m benchmarks.batch_scale [--rows 10000 100000]
-
 Each size gets a new fleet: a store that syncs every write, a worker on the scripted model, and the
 real `tokenmill api` and `tokenmill chores`. The time runs from the start of the upload to the end
 of the download, and every result is checked. Memory is each process's peak RSS, so it needs Linux.
 """
 
-import argparse
 import json
 import os
 import re
@@ -15,19 +12,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
+from benchmarks.turns import print_table
 from tests.support import MODEL
 from tests.support.fleet import Fleet
 from tests.support.waiting import free_port, wait_for
-from tokenmill.catalog import open_model
+from tokenmill.catalog import ModelCard, open_model
 
 URL = "/v1/chat/completions"
-TIME_ALLOWANCE, MEMORY_ALLOWANCE = 1.2, 1.5
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Run:
     peak_bytes: dict[str, int]
 
 
-def write_input(path, rows):
+def write_input(path: Path, rows: int) -> None:
     with path.open("w") as file:
         for number in range(rows):
             messages = [{"role": "user", "content": f"Name a colour for {number}."}]
@@ -46,7 +44,7 @@ def write_input(path, rows):
             file.write(json.dumps(line) + "\n")
 
 
-def run_batch(http, source):
+def run_batch(http: httpx.Client, source: Path) -> int:
     """The number of results, each of which has been seen to be in its place."""
     with source.open("rb") as file:
         uploaded = http.post("/v1/files", data={"purpose": "batch"}, files={"file": file})
@@ -67,7 +65,7 @@ def run_batch(http, source):
 
 
 @contextmanager
-def command(fleet, name, ready, *flags):
+def command(fleet: Fleet, name: str, ready: str, *flags: str) -> Iterator[int]:
     """A new interpreter, since a forked process would count its parent's torch as its own."""
     shared = [f"--model={fleet.model}", f"--redis-url={fleet.redis_url}"]
     words = [name, *shared, f"--data-dir={fleet.folder / 'data'}", *flags]
@@ -87,11 +85,11 @@ def command(fleet, name, ready, *flags):
         process.wait()
 
 
-def peak_rss(pid):
+def peak_rss(pid: int) -> int:
     return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
-def measure(card, rows):
+def measure(card: ModelCard, rows: int) -> Run:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         fleet, port = stack.enter_context(Fleet(folder, card)), free_port()
@@ -116,25 +114,14 @@ def measure(card, rows):
         return Run(rows, seconds, peaks)
 
 
-def report(small, large):
-    """Prints a table, and returns whether every ratio is within its limit."""
-    figures = [("seconds", small.seconds, large.seconds, TIME_ALLOWANCE * large.rows / small.rows)]
+def batch_scale() -> None:
+    """The time and the peak memory of a batch of 10,000 rows, and of one of 100,000."""
+    card = open_model(MODEL)
+    small, large = (measure(card, rows) for rows in (10_000, 100_000))
+    figures = [("Seconds", small.seconds, large.seconds)]
     figures += [
-        (f"{name}, peak MiB", peak / 2**20, large.peak_bytes[name] / 2**20, MEMORY_ALLOWANCE)
+        (f"Peak MiB, {name}", peak / 2**20, large.peak_bytes[name] / 2**20)
         for name, peak in small.peak_bytes.items()
     ]
-    print(f"| | {small.rows:,} rows | {large.rows:,} rows | Ratio | Limit |\n|---|---|---|---|---|")
-    for name, first, second, limit in figures:
-        print(f"| {name} | {first:.1f} | {second:.1f} | {second / first:.2f} | {limit:.3g} |")
-    return all(second / first <= limit for _, first, second, limit in figures)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rows", type=int, nargs=2, default=[10_000, 100_000], metavar="N")
-    sizes, card = parser.parse_args().rows, open_model(MODEL)
-    sys.exit(0 if report(*(measure(card, rows) for rows in sizes)) else 1)
-
-
-if __name__ == "__main__":
-    main()
+    rows = ((name, first, second, second / first) for name, first, second in figures)
+    print_table(("", "10,000 rows", "100,000 rows", "Ratio"), rows)

@@ -68,7 +68,7 @@ async def test_the_benchmark_gets_exact_lengths_and_no_cache_hit(fleet):
 def test_a_job_outlives_a_killed_store_and_front_end(fleet):
     job_id = submit(fleet.url, 8)
     killed = set(fleet.children()) - set(fleet.children("worker"))
-    assert len(killed) == 2
+    assert len(killed) == 3
     for process in killed:
         process.kill()
     wait_for(lambda: all(map(is_gone, killed)) and is_ready(fleet.url))
@@ -83,7 +83,7 @@ def test_a_data_directory_in_use_is_refused(fleet, fleet_folder, tmp_path, model
 def test_a_given_store_is_used_and_stays_out_of_command_lines(store_url, tmp_path, real_model_flag):
     with serving(tmp_path, real_model_flag, "--workers=0", f"--redis-url={store_url}") as second:
         assert count_output_tokens(second.url, submit(second.url, 2)) == 2
-        (front_end,) = second.children()
+        (front_end,) = second.children("api")
         assert "store.sock" not in " ".join(front_end.cmdline())
 
 
@@ -121,7 +121,7 @@ def test_ctrl_c_hands_jobs_back_and_leaves_nothing(tmp_path, model_flag):
         children = fleet.children()
         os.killpg(fleet.process.pid, signal.SIGINT)
         assert fleet.process.wait() == 0
-        assert (len(children), [child for child in children if child.is_running()]) == (3, [])
+        assert (len(children), [child for child in children if child.is_running()]) == (4, [])
         assert "Traceback" not in fleet.output
     with serving(tmp_path, model_flag, "--workers=0") as fleet:
         (queue,) = [q for q in httpx.get(f"{fleet.url}/v1/fleet").json()["queues"] if q["waiting"]]
@@ -134,7 +134,7 @@ def test_a_killed_supervisor_leaves_nothing(tmp_path, model_flag):
         fleet.wait_for_output(r"loading small on the")
         children = fleet.children()
         fleet.process.kill()
-        assert len(children) == 3
+        assert len(children) == 4
         wait_for(lambda: all(map(is_gone, children)))
 
 

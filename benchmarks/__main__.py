@@ -1,0 +1,40 @@
+"""Runs the benchmarks that docs/performance.md reports. Nothing else should be running."""
+
+import argparse
+import inspect
+import os
+from pathlib import Path
+
+from benchmarks import batch_scale, front_end, latency, memory, overheads, roofline, throughput
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        *(throughput.standard, throughput.general, roofline.roofline),
+        *(overheads.logprobs, overheads.queue, overheads.speculation),
+        *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
+        *(front_end.streaming, front_end.open_streams, front_end.backlog),
+        *(memory.memory, batch_scale.batch_scale),
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--peer", help="the URL of another server with the 135M in 16 bits")
+    parser.add_argument("--peer-int8", help="the same in 8 bits")
+    parser.add_argument("--chart", type=Path, help="where `standard` draws its SVG chart")
+    options = vars(parser.parse_args())
+    if unknown := set(options["names"]) - BENCHMARKS.keys():
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    for name in options["names"] or BENCHMARKS:
+        benchmark = BENCHMARKS[name]
+        print(f"## {name}\n\n{inspect.getdoc(benchmark)}\n", flush=True)
+        wanted = inspect.signature(benchmark).parameters.keys() & options.keys()
+        benchmark(**{option: options[option] for option in wanted})
+
+
+if __name__ == "__main__":
+    main()

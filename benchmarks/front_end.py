@@ -1,0 +1,202 @@
+"""What one front end and one store can carry. The workers' model is scripted."""
+
+import asyncio
+import json
+import resource
+import socket
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.product import python
+from benchmarks.turns import Figures, in_turns, print_table
+from tests.support import MODEL
+from tests.support.fleet import Fleet
+from tests.support.waiting import free_port, wait_for
+from tokenmill.broker.producer import Producer, Terms
+from tokenmill.broker.store import Store
+from tokenmill.catalog import open_model
+from tokenmill.jobs import Job, Lane, new_job_id
+from tokenmill.params import SamplingParams
+
+_STREAMS, _TOKENS = 500, 200
+
+
+@dataclass
+class _Stream(asyncio.Protocol):
+    """A client that only counts, since it shares the cores with what it measures."""
+
+    request: bytes
+    closed: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    frames: int = 0
+    is_whole: bool = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        transport.write(self.request)
+
+    def data_received(self, data: bytes) -> None:
+        self.frames += data.count(b"data: {")
+        self.is_whole |= b"data: [DONE]" in data
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set_result(None)
+
+
+def streaming() -> None:
+    """500 streams of 200 tokens, against a bare FastAPI endpoint that sends ready bytes."""
+    bare_port = free_port()
+    bare = ["-m", "uvicorn", "benchmarks.bare_sse:app", f"--port={bare_port}", "--no-access-log"]
+    with _fleet() as (fleet, api, port), python(*bare) as bare_api:
+        fleet.start_worker(max_batch=_STREAMS, max_step_tokens=4096, kv_cache_tokens=2**18)
+        wait_for(partial(_listens, bare_port))
+        store = psutil.Process(fleet.store.process.pid)
+        results = in_turns(
+            {
+                "Bare FastAPI": partial(_stream_rates, bare_port, bare_api, None),
+                "tokenmill": partial(_stream_rates, port, api, store),
+            }
+        )
+    bare_rate = results["Bare FastAPI"]["core"]
+    print_table(
+        ("", "Tokens a core-second", "Ratio", "Tokens a second", "Tokens a store core-second"),
+        (
+            (name, each["core"], each["core"] / bare_rate, each["wall"], each.get("store", "-"))
+            for name, each in results.items()
+        ),
+    )
+
+
+def open_streams(count: int = 2000) -> None:
+    """2,000 streams wait at one front end, and then a worker finishes them all."""
+
+    async def hold() -> list[object]:
+        idle_bytes = api.memory_info().rss
+        streams = await _open(port, count, tokens=16)
+        await asyncio.to_thread(wait_for, lambda: fleet.unfinished() == count)
+        before = _cpu_seconds(api)
+        await asyncio.sleep(10)
+        busy, grown = (_cpu_seconds(api) - before) / 10, api.memory_info().rss - idle_bytes
+        await asyncio.to_thread(fleet.start_worker, max_batch=256, max_step_tokens=4096)
+        await asyncio.gather(*(stream.closed for stream in streams))
+        whole = sum(stream.is_whole and stream.frames >= 2 for stream in streams)
+        return [count, whole, grown / count / 1024, f"{busy:.0%}"]
+
+    with _fleet() as (fleet, api, port):
+        row = uvloop.run(hold())
+    print_table(("Open streams", "Completed", "KiB a stream", "Core use while waiting"), [row])
+
+
+def backlog() -> None:
+    """Submitting and polling, behind 10,000 and 100,000 queued jobs."""
+    card = open_model(MODEL)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Fleet(Path(folder, "small"), card) as small,
+        Fleet(Path(folder, "large"), card) as large,
+    ):
+        fleets = {"10,000": small, "100,000": large}
+        for name, fleet in fleets.items():
+            fleet.start_api()
+            uvloop.run(_fill(fleet, card.fingerprint, int(name.replace(",", ""))))
+        results = in_turns({name: partial(_submit_and_poll, each) for name, each in fleets.items()})
+    rows = [(name, *figures.values()) for name, figures in results.items()]
+    ratios = [results["100,000"][key] / figure for key, figure in results["10,000"].items()]
+    print_table(
+        ("Backlog", "Submit, ms", "Poll, ms", "Store KiB a job"), [*rows, ("Ratio", *ratios)]
+    )
+
+
+@contextmanager
+def _fleet() -> Iterator[tuple[Fleet, psutil.Process, int]]:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), open_model(MODEL)) as fleet:
+        flags = [f"--model={fleet.model}", f"--redis-url={fleet.redis_url}", f"--port={port}"]
+        with python("-m", "tokenmill_ops", "api", *flags, f"--data-dir={folder}") as api:
+            wait_for(partial(_listens, port))
+            uvloop.run(_wait_until_serving(port))
+            yield fleet, api, port
+
+
+async def _wait_until_serving(port: int) -> None:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"GET /ready HTTP/1.1\r\nhost: bench\r\nconnection: close\r\n\r\n")
+    await reader.read()
+    writer.close()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+async def _open(port: int, count: int, tokens: int) -> list[_Stream]:
+    streams = []
+    for number in range(count):
+        body = {"prompt": [1000 + number], "max_tokens": tokens, "temperature": 0, "stream": True}
+        content = json.dumps(body)
+        head = "POST /v1/completions HTTP/1.1\r\nhost: bench\r\nconnection: close\r\n"
+        request = f"{head}content-length: {len(content)}\r\n\r\n{content}".encode()
+        connect = asyncio.get_running_loop().create_connection
+        streams.append((await connect(partial(_Stream, request), "127.0.0.1", port))[1])
+    return streams
+
+
+def _stream_rates(port: int, server: psutil.Process, store: psutil.Process | None) -> Figures:
+    async def stream_all() -> int:
+        streams = await _open(port, _STREAMS, _TOKENS)
+        await asyncio.gather(*(stream.closed for stream in streams))
+        if not all(stream.is_whole for stream in streams):
+            raise RuntimeError("a stream was cut short")
+        # A token that holds half a character sends no frame, and so is not counted.
+        return sum(min(stream.frames, _TOKENS) for stream in streams)
+
+    clocks = {"wall": time.perf_counter, "core": partial(_cpu_seconds, server)}
+    if store:
+        clocks["store"] = partial(_cpu_seconds, store)
+    before = {name: clock() for name, clock in clocks.items()}
+    tokens = uvloop.run(stream_all())
+    return {name: tokens / (clock() - before[name]) for name, clock in clocks.items()}
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
+
+
+async def _fill(fleet: Fleet, fingerprint: str, count: int) -> None:
+    async def submit_some(count: int) -> None:
+        for _ in range(count):
+            job = Job(
+                id=new_job_id(fleet.pool),
+                prompts=[list(range(1000, 1128))],
+                params=SamplingParams(max_tokens=64, seed=0),
+                fingerprint=fingerprint,
+                lane=Lane.BACKGROUND,
+            )
+            await Producer(store, fleet.pool).submit(job, Terms())
+
+    async with Store(fleet.redis_url) as store:
+        await asyncio.gather(*(submit_some(count // 25) for _ in range(25)))
+
+
+def _submit_and_poll(fleet: Fleet) -> Figures:
+    submits, polls = [], []
+    for _ in range(200):
+        started = time.perf_counter()
+        job_id = fleet.submit({"prompt": "Hello"})
+        submitted = time.perf_counter()
+        fleet.job(job_id)
+        submits.append(1000 * (submitted - started))
+        polls.append(1000 * (time.perf_counter() - submitted))
+    kib = fleet.store.client.info("memory")["used_memory"] / fleet.unfinished() / 1024
+    return {"submit": statistics.median(submits), "poll": statistics.median(polls), "memory": kib}
