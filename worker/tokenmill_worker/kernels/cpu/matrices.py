@@ -18,8 +18,9 @@ from tokenmill_worker.kernels.cpu.tiles import (
 )
 from tokenmill_worker.kernels.cpu.vectors import LANES, exp, fma, load, splat, store_some
 
-# About what one core reads while a request to main memory is on its way.
-_PREFETCH_BYTES = 1024
+# Far enough that memory and arithmetic overlap for a tile of a few rows, which takes about as long
+# as either. At 1 KiB their times add up, and nothing is gained beyond 4.
+_PREFETCH_BYTES = 4096
 
 
 class LinearArguments(NamedTuple):
