@@ -69,6 +69,7 @@ def build_engine(
         max_batch=max_batch,
         max_step_tokens=max_step_tokens,
         speculate=settings.speculate == "ngram",
+        overlap=device == "cuda",
     )
     _warm_up(engine)
     model_fallbacks = model.fallbacks if isinstance(model, NativeModel) else ()

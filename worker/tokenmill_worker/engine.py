@@ -12,6 +12,7 @@ from tokenmill_worker.forward import Forward, Results, Work
 from tokenmill_worker.interface import Capacity, EngineStats
 from tokenmill_worker.model.interface import Model
 from tokenmill_worker.output import OutputRules
+from tokenmill_worker.overlap import Overlap
 from tokenmill_worker.progress import Choice, Progress
 from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
 from tokenmill_worker.scheduling.blocks import BlockPool
@@ -37,7 +38,9 @@ class BatchingEngine:
         max_batch: int,
         max_step_tokens: int,
         speculate: bool = False,
+        overlap: bool = False,
     ) -> None:
+        """`overlap` launches each pass a step ahead. It pays if the model runs beside the host."""
         self._sampler = sampler
         self._forward = Forward(model, sampler)
         self._tokenizer = tokenizer
@@ -53,6 +56,11 @@ class BatchingEngine:
         self._arrivals = itertools.count()
         self._jobs: dict[str, Progress] = {}
         self._choices: dict[Sequence, Choice] = {}
+        # Drafts follow from the token just drawn, so a step that has them cannot be planned ahead.
+        plans_ahead = overlap and not speculate
+        self._overlap = (
+            Overlap(self._forward, self._scheduler, self._choices) if plans_ahead else None
+        )
         self._compiling: list[Choice] = []
         self._events: list[tuple[str, Event]] = []
         self.capacity = Capacity(self._scheduler.max_batch, model.num_blocks * model.block_size)
@@ -88,10 +96,8 @@ class BatchingEngine:
             choices, self._compiling = self._compiling, []
             for choice in choices:
                 self._enqueue(choice)
-        if work := [(self._choices[chunk.sequence], chunk) for chunk in self._scheduler.schedule()]:
-            if self._speculate:
-                self._add_drafts(work)
-            for results in self._forward.run(work):
+        if work := self._next_work():
+            for results in (self._overlap or self._forward).run(work):
                 self._apply_prefill(results)
                 self._apply_draws(results)
             self.stats.steps += 1
@@ -100,6 +106,14 @@ class BatchingEngine:
         self._measure()
         events, self._events = self._events, []
         return events
+
+    def _next_work(self) -> list[Work]:
+        if self._overlap and (work := self._overlap.work_in_flight()):
+            return work
+        work = [(self._choices[chunk.sequence], chunk) for chunk in self._scheduler.schedule()]
+        if self._speculate:
+            self._add_drafts(work)
+        return work
 
     def _start_choices(self, progress: Progress) -> None:
         """Fills the job's window, and ends the job if nothing is left to fill it with."""
@@ -147,8 +161,7 @@ class BatchingEngine:
                 return
             if choice.leads or not choice.proposer or chunk.end < len(chunk.sequence.token_ids):
                 continue
-            num_wanted = choice.output.max_tokens - len(choice.output.token_ids)
-            drafts = choice.proposer.propose(min(spare, num_wanted - 1))
+            drafts = choice.proposer.propose(min(spare, choice.output.num_tokens_left - 1))
             if drafts and self._pool.grow(chunk.sequence, chunk.end + len(drafts)):
                 chunk.drafts = drafts
                 chunk.num_logit_rows += len(drafts)

@@ -1,14 +1,14 @@
 """Runs a step's forward pass and first draws, and pins any fault on the job that caused it."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import torch
 
 from tokenmill.events import Logprobs
-from tokenmill_worker.model.interface import Model
+from tokenmill_worker.model.interface import Batch, Model
 from tokenmill_worker.packing import pack
 from tokenmill_worker.progress import Choice
 from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
@@ -18,6 +18,7 @@ from tokenmill_worker.speculation.verify import Trial
 logger = logging.getLogger(__name__)
 
 Work: TypeAlias = tuple[Choice, Chunk]
+Outcome = TypeVar("Outcome")
 
 _NAN = RowFailure("invalid_logits", "the model gave NaN for this request's prompt")
 # Libraries that torch calls report a broken device as a plain RuntimeError.
@@ -50,7 +51,7 @@ class Forward:
         """
         results: Results | None
         try:
-            results = self._attempt(work)
+            results = self._collect(work, self._model.forward(pack([chunk for _, chunk in work])))
         except Exception as error:
             if _is_fatal(error):
                 raise
@@ -63,23 +64,27 @@ class Forward:
         yield from self.run([each for each in work if each[0].progress in first_half])
         yield from self.run([each for each in work if each[0].progress not in first_half])
 
+    def launch(self, batch: Batch) -> torch.Tensor | None:
+        """The first half of a pass, which need not wait for the device. A fault gives None."""
+        return _unless_it_raises("a forward pass", lambda: self._model.forward(batch))
+
+    def collect(self, work: Sequence[Work], logits: torch.Tensor) -> Results | None:
+        """The second half, for the choices that are still open. A fault gives None."""
+        return _unless_it_raises("sampling", lambda: self._collect(work, logits))
+
     def draw_again(
         self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]
     ) -> list[Draw | RowFailure] | None:
         """The draws after accepted drafts. A fault gives None, and is traced in the next step."""
-        try:
-            return self._draw(logits, trials)
-        except Exception as error:
-            if _is_fatal(error):
-                raise
-            logger.warning("sampling after a draft raised %r", error)
-            return None
+        return _unless_it_raises("sampling after a draft", lambda: self._draw(logits, trials))
 
-    def _attempt(self, work: Sequence[Work]) -> Results:
-        results = Results(self._model.forward(pack([chunk for _, chunk in work])))
+    def _collect(self, work: Sequence[Work], logits: torch.Tensor) -> Results:
+        results = Results(logits)
         end = 0
         for choice, chunk in work:
             start, end = end, end + chunk.num_logit_rows
+            if choice.closed:
+                continue
             if choice.prompt_logprobs is not None:
                 self._score(results, choice, chunk, start)
             if chunk.end == len(chunk.sequence.token_ids) and choice.output.finished is None:
@@ -113,6 +118,16 @@ class Forward:
     ) -> list[Draw | RowFailure]:
         rows = [trial.row for trial in trials]
         return self._sampler.sample(logits, rows, [trial.owner.slot for trial in trials])
+
+
+def _unless_it_raises(name: str, call: Callable[[], Outcome]) -> Outcome | None:
+    try:
+        return call()
+    except Exception as error:
+        if _is_fatal(error):
+            raise
+        logger.warning("%s raised %r", name, error)
+        return None
 
 
 def _blame(work: Sequence[Work], error: Exception) -> Results | None:

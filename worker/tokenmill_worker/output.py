@@ -40,6 +40,11 @@ class Output:
         self.token_ids: list[int] = []
         self.finished = None if max_tokens > 0 else Finished(choice, "length")
 
+    @property
+    def num_tokens_left(self) -> int:
+        """The most that may still be pushed."""
+        return 0 if self.finished else self.max_tokens - len(self.token_ids)
+
     def push(self, token_id: int) -> str:
         """The text that this token releases. Sets `finished` if it is the last."""
         rules = self._rules

@@ -41,6 +41,12 @@ def test_the_same_bits_in_a_batch_with_other_chunks(card, model, job, alone):
     assert logs[job.id] == alone
 
 
+def test_the_same_bits_in_the_overlapped_order(card, model, job, alone):
+    other = make_job(card, "One two three", id="other", temperature=0, stop=(" ",))
+    logs = run_all(make_engine(card, model, max_step_tokens=13, overlap=True), [job, other])
+    assert logs[job.id] == alone
+
+
 def test_the_same_bits_on_one_thread(card, job, alone):
     threads = torch.get_num_threads()
     try:

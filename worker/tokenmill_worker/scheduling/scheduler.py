@@ -15,12 +15,17 @@ MAX_SCORED_TOKENS = 128
 _PATIENCE_STEPS = 8
 
 
+class _WouldPreemptError(Exception):
+    pass
+
+
 @dataclass(slots=True)
 class _Step:
     """The chunks chosen so far, and what is left of each budget."""
 
     tokens: int
     prefill_tokens: int
+    may_preempt: bool
     scored_tokens: int = MAX_SCORED_TOKENS
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
 
@@ -69,7 +74,19 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """The next step. Whoever computes a chunk soundly then commits it to the pool."""
-        step = _Step(self._max_step_tokens, self._max_step_tokens)
+        return self._schedule(may_preempt=True)
+
+    def schedule_without_preempting(self) -> list[Chunk]:
+        """The same, or nothing if that takes a preemption. Sequences keep any room they gained."""
+        passed_over = self._passed_over.copy()
+        try:
+            return self._schedule(may_preempt=False)
+        except _WouldPreemptError:
+            self._passed_over = passed_over
+            return []
+
+    def _schedule(self, may_preempt: bool) -> list[Chunk]:
+        step = _Step(self._max_step_tokens, self._max_step_tokens, may_preempt)
         groups = (*(sequence.group for sequence in self._running), *self._queue)
         priorities = sorted({group.priority for group in groups})
         # Prefill that keeps giving way gets a step of its own now and then, or it would starve.
@@ -86,7 +103,7 @@ class Scheduler:
             if step.prefill_tokens < allowance or priority == starved:
                 is_taken, self._passed_over[priority] = True, 0
         if starved is not None and not step.chunks:
-            return self.schedule()
+            return self._schedule(may_preempt)
         return list(step.chunks.values())
 
     def _continue_running(self, step: _Step, priority: int) -> None:
@@ -96,7 +113,7 @@ class Scheduler:
             length = len(sequence.token_ids)
             if length - sequence.num_computed_tokens > 1:
                 prefilling.append(sequence)
-            elif step.tokens > 0:
+            elif length > sequence.num_computed_tokens and step.tokens > 0:
                 if length > len(sequence.blocks) * block_size:
                     self._grow(step, sequence)
                 if sequence.running:
@@ -145,6 +162,8 @@ class Scheduler:
         )
 
     def _preempt(self, step: _Step, sequence: Sequence) -> None:
+        if not step.may_preempt:
+            raise _WouldPreemptError
         if chunk := step.chunks.pop(sequence, None):
             step.tokens += chunk.end - chunk.start
         with self._requeued(sequence.group):

@@ -29,7 +29,7 @@ class Sequence:
 
     group: Group
     token_ids: list[int]
-    """Only ever grows."""
+    """Only ever grows, but for a placeholder while a step is planned ahead."""
     num_scored_tokens: int | None = None
     """While the logits of every position are wanted: how many positions have given theirs."""
     num_computed_tokens: int = 0
