@@ -16,7 +16,18 @@ def obstacle() -> str | None:
 
         if not torch.cuda.is_available():
             problems.append("torch finds no CUDA GPU")
-    return "; ".join(problems) or None
+    return "; ".join(problems) or _why_triton_cannot_launch()
+
+
+def _why_triton_cannot_launch() -> str | None:
+    """Its first use of a card builds a C extension."""
+    import triton
+
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton needs a C compiler and Python's headers ({error!r})"
+    return None
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
 from tokenmill_worker.scheduling.blocks import BlockPool
 from tokenmill_worker.scheduling.scheduler import Scheduler
 from tokenmill_worker.scheduling.sequence import Group, Sequence
-from tokenmill_worker.speculation.propose import NgramProposer
+from tokenmill_worker.speculation.propose import NgramProposer, max_drafting_tokens
 from tokenmill_worker.speculation.verify import verify
 
 _GRAMMAR_POLL_SECONDS = 0.001
@@ -47,8 +47,7 @@ class BatchingEngine:
         self._eos_token_ids = frozenset(eos_token_ids)
         self._context_length = context_length
         self._speculate = speculate
-        # Drafts are nearly free only while a step is so small that reading weights is its cost.
-        self._max_drafting_tokens = min(max_step_tokens, max(16, max_step_tokens // 16))
+        self._max_drafting_tokens = max_drafting_tokens(max_step_tokens)
         self._pool = BlockPool(model.num_blocks, model.block_size)
         self._scheduler = Scheduler(
             self._pool, max_batch=max_batch, max_step_tokens=max_step_tokens

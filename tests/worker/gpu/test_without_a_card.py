@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
 from tests.support.checkpoints import make_checkpoint
 from tests.worker.engine.driver import ids_of, make_engine, make_job, run_all, run_one
@@ -20,6 +21,7 @@ from tokenmill.errors import StartupError
 from tokenmill.settings import WorkerSettings
 from tokenmill_worker import assembly
 from tokenmill_worker.kernels.gpu.inputs import lay_out
+from tokenmill_worker.kernels.reference.attention import weigh_ungrouped
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
 from tokenmill_worker.model.architecture import read_architecture
 from tokenmill_worker.model.gpu import GpuLoader, Limits
@@ -38,10 +40,10 @@ def tiny(tmp_path):
     return open_model(str(make_checkpoint(tmp_path)))
 
 
-def load(monkeypatch, architecture, free, total, kernels="torch", **limits):
-    """`free` is what the driver reports: at first, in the largest step, after it and at last."""
-    readings = iter(free)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (next(readings), total))
+def load(monkeypatch, architecture, free, total, kernels="torch", reserved=(0, 0, 0, 0), **limits):
+    """`reserved` is what torch holds: at first, in the largest step, after it and at last."""
+    monkeypatch.setattr(torch.cuda, "memory_reserved", iter(reserved).__next__)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, total))
     loader = GpuLoader(architecture, CPU, torch.bfloat16, Limits(2, 16, 64, **limits))
     return loader, loader.load(lambda chosen: random_decoder(architecture, chosen, CPU), kernels)
 
@@ -80,25 +82,35 @@ def test_graphs_reach_the_largest_batch_and_never_double_one(max_batch):
     assert all(small < large <= 2 * small for small, large in pairwise(sizes))
 
 
-def test_the_cache_takes_the_share_that_weights_and_a_step_leave(monkeypatch):
-    free = [4 * GIB, 2 * GIB, 3 * GIB, 3 * GIB]
-    _, runner = load(monkeypatch, architecture_of(), free, 4 * GIB, utilization=0.6)
-    # 2.4 GiB, less 1 in use, 1 for a step and a quarter for the sampler.
-    assert runner.caches[0].nbytes == pytest.approx(0.15 * GIB, rel=0.001)
+@pytest.mark.parametrize(("free", "cache"), [(6.25, 0.2), (3, 0.2), (1.35, 0.1)])
+def test_the_cache_takes_what_is_left_of_the_share_beside_other_processes(monkeypatch, free, cache):
+    options = {"reserved": (0, 2 * GIB, GIB, GIB), "utilization": 0.4}
+    _, runner = load(monkeypatch, architecture_of(), int(free * GIB), 8 * GIB, **options)
+    # 3.2 GiB, less 1.75 in use, 1 for a step and a quarter for the sampler.
+    assert runner.caches[0].nbytes == pytest.approx(cache * GIB, rel=0.001)
+
+
+def test_the_twin_attends_on_cuda_as_it_does_on_a_cpu():
+    generator = torch.Generator().manual_seed(0)
+    queries = torch.randn(2, 6, 5, 8, generator=generator)
+    keys, values = torch.randn(2, 2, 2, 5, 8, generator=generator)
+    visible = torch.ones(2, 1, 5, 5, dtype=torch.bool).tril()
+    expected = scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+    torch.testing.assert_close(weigh_ungrouped(queries, keys, values, visible), expected)
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(monkeypatch):
-    with pytest.raises(StartupError, match=r"90% of the GPU's 16.0 GiB.*1.0 GiB is.*need 15.0 GiB"):
-        load(monkeypatch, read_architecture(LLAMA_8B), [15 * GIB], 16 * GIB)
+    with pytest.raises(StartupError, match=r"90% of the GPU's 16.0 GiB.*is free.*need 15.0 GiB"):
+        load(monkeypatch, read_architecture(LLAMA_8B), 15 * GIB, 16 * GIB)
 
 
 def test_a_cache_that_does_not_fit_is_refused(monkeypatch):
     with pytest.raises(StartupError, match=r"KV cache of 8388608 tokens \(2.0 GiB\)"):
-        load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=2**23)
+        load(monkeypatch, architecture_of(), GIB, GIB, cache_tokens=2**23)
 
 
 def test_a_stray_token_fails_its_job_before_it_reaches_the_device(monkeypatch, tiny):
-    _, runner = load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=64)
+    _, runner = load(monkeypatch, architecture_of(), GIB, GIB, cache_tokens=64)
     jobs = [make_job(tiny, [301], id="stray"), make_job(tiny, [3], id="sound", ignore_eos=True)]
     logs = run_all(make_engine(tiny, runner), jobs)
     assert "not in the vocabulary" in logs["stray"][-1].message
@@ -109,7 +121,7 @@ def test_a_fatal_cuda_error_leaves_the_engine(monkeypatch, tiny):
     def fault(*_):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
-    _, runner = load(monkeypatch, architecture_of(), [GIB] * 4, GIB, cache_tokens=64)
+    _, runner = load(monkeypatch, architecture_of(), GIB, GIB, cache_tokens=64)
     monkeypatch.setattr(torch.Tensor, "float", fault)
     with pytest.raises(torch.AcceleratorError):
         run_one(make_engine(tiny, runner), make_job(tiny, [3]))
@@ -130,9 +142,7 @@ def test_with_no_triton_and_a_wrong_sampler_the_twins_serve_and_are_counted(monk
             return super().sample(logits * 0.99, table, step)
 
     def load_model(*_, **__):
-        loader, runner = load(
-            monkeypatch, architecture_of(), [GIB] * 4, GIB, "auto", cache_tokens=64
-        )
+        loader, runner = load(monkeypatch, architecture_of(), GIB, GIB, "auto", cache_tokens=64)
         return NativeModel(runner.num_blocks, runner.block_size, runner.forward, loader.fallbacks)
 
     monkeypatch.setitem(sys.modules, "tokenmill_worker.kernels.gpu.forward", None)

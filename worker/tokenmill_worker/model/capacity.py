@@ -11,6 +11,7 @@ _GIB = 2**30
 _TOKENS_PER_SEQUENCE = 640
 _MOST_CPU_BYTES = 4 * _GIB
 _LEAST_CPU_TOKENS = 2048
+_CUDA_CONTEXT_BYTES = 3 * _GIB // 4  # an estimate: torch does not count it
 
 
 def cpu_cache_tokens(bytes_per_token: int, context_length: int, max_batch: int) -> int:
@@ -56,8 +57,13 @@ def _spare_bytes(utilization: float) -> tuple[int, str]:
     """What the worker may still take of the GPU, and how that comes about."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    account = f"{utilization:.0%} of the GPU's {_gib(total)} may be used, {_gib(total - free)} is"
-    return int(total * utilization) - (total - free), account
+    # The driver's figure includes other workers on the card, which have shares of their own.
+    own = min(torch.cuda.memory_reserved() + _CUDA_CONTEXT_BYTES, total - free)
+    account = (
+        f"this worker may use {utilization:.0%} of the GPU's {_gib(total)} and holds {_gib(own)}, "
+        f"{_gib(free)} is free"
+    )
+    return min(int(total * utilization) - own, free), account
 
 
 def _gib(num_bytes: int) -> str:

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -17,8 +17,10 @@ from tokenmill_worker.model.architecture import Architecture
 from tokenmill_worker.model.decoder import Decoder
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import made_up_batch
+from tokenmill_worker.scheduling.scheduler import MAX_SCORED_TOKENS
 from tokenmill_worker.selfcheck.comparison import failed, report_fallbacks
 from tokenmill_worker.selfcheck.forward import KERNELS, Probe
+from tokenmill_worker.speculation.propose import max_drafting_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -95,22 +97,22 @@ class GpuLoader:
         return runner
 
     def _profile(self, decoder: Weights) -> int:
-        """The bytes that the graphs and the largest step take, as the driver counts them.
+        """The bytes that the graphs and the largest step take, as torch reserves them.
 
         What outlasts the trial, such as cuBLAS's workspace, counts as in use from then on.
         """
         tokens = self._limits.max_step_tokens
         runner = self._start(decoder, tokens)
         tables = np.arange(runner.num_blocks, dtype=np.int32)[None]
-        # Scoring a prompt wants every token's logits.
-        runner.forward(made_up_batch([range(tokens)], tables, self._architecture.vocab_size))
+        batch = made_up_batch([range(tokens)], tables, self._architecture.vocab_size)
+        most_rows = max(self._limits.max_batch + MAX_SCORED_TOKENS, max_drafting_tokens(tokens))
+        runner.forward(replace(batch, logit_rows=batch.logit_rows[-most_rows:]))
         cache_bytes = sum(cache.nbytes for cache in runner.caches)
-        free_during, _ = torch.cuda.mem_get_info()
+        during = torch.cuda.memory_reserved()
         del runner
         gc.collect()
         torch.cuda.empty_cache()
-        free_after, _ = torch.cuda.mem_get_info()
-        return max(free_after - free_during - cache_bytes, 0)
+        return max(during - torch.cuda.memory_reserved() - cache_bytes, 0)
 
     def _sampler_bytes(self) -> int:
         """Raw copies of the logits, in a buffer that grows by doubling, and room for its code."""

@@ -96,9 +96,9 @@ class Probe:
         tables, end = blocks.reshape(-1, _NUM_SEQUENCES).T, self._length
         steps = [
             [range(end), range(2)],
-            [range(end, end + 1), range(2, 15), range(1)],
-            [range(end + 1, end + 2), range(15, 16), range(1, 2)],
-            [range(end + 2, end + 3), range(16, 17), range(2, 3)],
+            [range(end, end + 1), range(2, 20), range(1)],
+            [range(end + 1, end + 2), range(20, 21), range(1, 2)],
+            [range(end + 2, end + 3), range(21, 22), range(2, 3)],
         ]
         batches = (made_up_batch(runs, tables, _VOCAB_SIZE) for runs in steps)
         return torch.cat([forward(batch).clone() for batch in batches])

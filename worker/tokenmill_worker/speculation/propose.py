@@ -9,6 +9,11 @@ _MAX_LENGTH = 11
 _MAX_PAUSE = 16
 
 
+def max_drafting_tokens(max_step_tokens: int) -> int:
+    """Drafts are nearly free only while a step is so small that reading weights is its cost."""
+    return min(max_step_tokens, max(16, max_step_tokens // 16))
+
+
 class NgramProposer:
     """Serves one sequence, whose list of tokens it reads as that grows."""
 

@@ -11,6 +11,7 @@ def device(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         return torch.device("cuda")
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
     return torch.device("cpu")
 
 

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tokenmill_worker.model.interface import Batch
+
+_weigh_grouped = partial(scaled_dot_product_attention, enable_gqa=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +71,19 @@ def _make_bucket(
 def attend(queries: torch.Tensor, cache: torch.Tensor, buckets: list[Bucket]) -> torch.Tensor:
     """Queries are [tokens, heads, head_dim], and the cache is [2, slots, kv_heads, head_dim]."""
     attended = torch.empty_like(queries)
+    weigh = weigh_ungrouped if queries.is_cuda else _weigh_grouped
     for bucket in buckets:
         keys, values = cache[:, bucket.slots].transpose(2, 3)
-        attended[bucket.tokens] = scaled_dot_product_attention(
-            queries[bucket.tokens].transpose(1, 2), keys, values, bucket.visible, enable_gqa=True
-        ).transpose(1, 2)
+        own = queries[bucket.tokens].transpose(1, 2)
+        attended[bucket.tokens] = weigh(own, keys, values, bucket.visible).transpose(1, 2)
     return attended
+
+
+def weigh_ungrouped(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor
+) -> torch.Tensor:
+    """On CUDA, the fused kernel that takes a mask takes no groups, and cuDNN plans each length."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return scaled_dot_product_attention(queries, keys, values, visible)
