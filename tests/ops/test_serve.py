@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.ops.serving import is_gone, is_ready, serving
+from tests.support.checkpoints import make_checkpoint
 from tests.support.waiting import wait_for
 from tokenmill_ops.bench.client import Target
 from tokenmill_ops.bench.load import run_benchmark
@@ -20,8 +21,8 @@ ENDLESS = 90_000
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
 
 
-def submit(url, max_tokens):
-    body = {"model": "small", "prompt": "Hi", "max_tokens": max_tokens, "ignore_eos": True}
+def submit(url, max_tokens, model="small"):
+    body = {"model": model, "prompt": "Hi", "max_tokens": max_tokens, "ignore_eos": True}
     response = httpx.post(f"{url}/v1/jobs", json={"url": "/v1/completions", "body": body})
     assert response.status_code == 202
     return response.json()["id"]
@@ -112,6 +113,15 @@ def test_a_lone_worker_has_every_core_until_a_second_starts(tmp_path, model_flag
         submit(fleet.url, ENDLESS)
         (second,) = wait_for(lambda: set(fleet.children("worker")) - {first})
         wait_for(lambda: set(second.cpu_affinity()) == cores - set(first.cpu_affinity()))
+
+
+def test_a_model_that_cannot_start_on_demand_leaves_the_others_serving(tmp_path, model_flag):
+    broken = make_checkpoint(tmp_path / "broken")
+    (broken / "model.safetensors").write_text("nonsense")
+    with serving(tmp_path, model_flag, f"--model=broken={broken}", "--workers=0:1") as fleet:
+        submit(fleet.url, 2, model="broken")
+        fleet.wait_for_output(r"restarting .*safetensors")
+        assert count_output_tokens(fleet.url, submit(fleet.url, 2)) == 2
 
 
 def test_ctrl_c_hands_jobs_back_and_leaves_nothing(tmp_path, model_flag):

@@ -72,6 +72,10 @@ class Child:
         return self._process.pid if self._process else None
 
     @property
+    def is_on_first_try(self) -> bool:
+        return self._process is not None and not self._failures
+
+    @property
     def is_stopping(self) -> bool:
         return self._killed_at is not None
 

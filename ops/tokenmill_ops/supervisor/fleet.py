@@ -138,6 +138,9 @@ class _Fleet:
                         logger.info("the first start compiles the kernels; later ones are quicker")
                     reported_at = now
                 await asyncio.sleep(_TEND_SECONDS)
+        if len(self._plan.pools) > 1:  # one model that cannot run must not take the others down
+            for pool in self._plan.pools:
+                pool.forgive_failures()
         on_ready()
 
     async def _not_yet_ready(self, session: aiohttp.ClientSession) -> str:

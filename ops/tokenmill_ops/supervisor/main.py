@@ -36,17 +36,18 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
         for model in settings.model if settings.max_workers else ():
             preflight.download_weights(model)
         plan = make_plan(settings, flag_variables, port, embedded_store)
-        welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0])
+        welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0], bool(settings.api_keys))
         asyncio.run(run_fleet(plan, on_ready=lambda: print(welcome, flush=True)))
 
 
-def _welcome(url: str, model: str, has_chat: bool) -> str:
+def _welcome(url: str, model: str, has_chat: bool, needs_key: bool) -> str:
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
     if has_chat:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     request = json.dumps({"model": model, **body, "stream": True})
+    key = '-H "Authorization: Bearer $TOKENMILL_API_KEY" ' if needs_key else ""
     return (
         f"\ntokenmill is serving at {url}\n\n"
         f"  curl -N {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(request)}\n"
+        f"    {key}-d {shlex.quote(request)}\n"
     )

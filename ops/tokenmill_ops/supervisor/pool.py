@@ -36,7 +36,7 @@ class WorkerPool:
         self._max_batch = max_batch
         self._scale = Scale((time.monotonic(),) * policy.min_workers)
         self._serving_pids: set[int] = set()
-        self._has_served = False
+        self._is_forgiving = False
         self._stall_seconds = stall_seconds
         self._silent_seconds: dict[int, float] = {}  # by the pid of each worker that has served
         self._observed_at = time.monotonic()
@@ -49,15 +49,20 @@ class WorkerPool:
     def num_serving(self) -> int:
         return sum(child.pid in self._serving_pids for child in self.active)
 
+    def forgive_failures(self) -> None:
+        """From now on a worker that cannot start is tried again, and does not end the fleet."""
+        self._is_forgiving = True
+        for child in self.children:
+            child.is_proven = True
+
     def observe(self, state: PoolState) -> None:
         """Notes which workers serve, and decides how many there should be."""
         host, pids = socket.gethostname(), {child.pid for child in self.children}
         own = [worker for worker in state.workers if worker.host == host and worker.pid in pids]
         self._serving_pids = {worker.pid for worker in own}
         self._max_batch = max((worker.max_batch for worker in own), default=self._max_batch)
-        for child in self.children:
-            if child.pid in self._serving_pids:
-                child.is_proven = self._has_served = True
+        if own:
+            self.forgive_failures()
         self._replace_frozen()
         # Other machines may serve the same pool. What they run is not work for this one.
         elsewhere = sum(worker.running_jobs for worker in state.workers if worker not in own)
@@ -74,7 +79,7 @@ class WorkerPool:
         for index, service in enumerate(self.services):
             child = next((each for each in self.children if each.service is service), None)
             if child is None and index < self._scale.workers:
-                self.children.append(Child(service, is_proven=self._has_served))
+                self.children.append(Child(service, is_proven=self._is_forgiving))
             elif child is not None and index >= self._scale.workers:
                 child.stop()
 
@@ -96,11 +101,15 @@ class WorkerPool:
     def _demand(self, state: PoolState, jobs_elsewhere: int) -> Demand:
         waiting = sum(lane.waiting for lane in state.lanes)
         unfinished = sum(lane.unfinished for lane in state.lanes)
+        # One that keeps failing would otherwise be loading for ever, and hold the pool at its size.
+        loading = sum(
+            child.is_on_first_try and child.pid not in self._serving_pids for child in self.active
+        )
         return Demand(
             unfinished_jobs=max(waiting, unfinished - jobs_elsewhere),
             waiting_jobs=waiting,
             oldest_waiting_seconds=max(lane.oldest_waiting_seconds for lane in state.lanes),
             serving_workers=self.num_serving,
-            loading_workers=sum(child.pid is not None for child in self.active) - self.num_serving,
+            loading_workers=loading,
             max_batch=self._max_batch,
         )

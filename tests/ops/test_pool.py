@@ -1,0 +1,44 @@
+"""A pool's workers when some of them cannot start."""
+
+import socket
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.waiting import wait_for
+from tokenmill_ops.autoscaler import Policy
+from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE, Service
+from tokenmill_ops.supervisor.pool import WorkerPool
+
+SOUND = Service("sound", ["sleep", "600"])
+REFUSAL = f"import os; os.write(int(os.environ['{CAUSE_DESCRIPTOR_VARIABLE}']), b'no room')"
+BROKEN = Service("broken", [sys.executable, "-c", REFUSAL])
+
+
+@pytest.fixture
+def pool():
+    pool = WorkerPool("model", "pool", [SOUND, BROKEN], Policy(0, 2, 600), 1, 600)
+    yield pool
+    for child in pool.children:
+        child.kill()
+
+
+def state(jobs, *serving):
+    host = socket.gethostname()
+    workers = [SimpleNamespace(host=host, pid=each.pid, max_batch=1) for each in serving]
+    lane = SimpleNamespace(waiting=jobs, unfinished=jobs, oldest_waiting_seconds=5)
+    return SimpleNamespace(workers=workers, lanes=[lane])
+
+
+def test_a_worker_that_cannot_start_beside_one_that_serves_is_retried_and_is_not_loading(pool):
+    pool.observe(state(4))
+    pool.resize()
+    sound, broken = pool.children
+    sound.tend()
+    broken.tend()
+    pool.observe(state(4, sound))
+    assert pool._demand(state(0, sound), 0).loading_workers == 1
+    wait_for(lambda: broken.tend() or broken.pid is None)
+    wait_for(lambda: broken.tend() or broken.pid)
+    assert pool._demand(state(0, sound), 0).loading_workers == 0
