@@ -40,6 +40,8 @@ class Turn:
     prompt: str
     grammar: str | None
     syntax: Syntax
+    has_text: bool
+    """False where the reply can only be calls."""
 
 
 def plan_turn(
@@ -70,7 +72,7 @@ def plan_turn(
         calls=calls,
         skipped_markers=_special_tokens(markers, tokenizer) if skip_special_tokens else {},
     )
-    return Turn(prompt, grammar, syntax)
+    return Turn(prompt, grammar, syntax, has_text=not (use and use.is_required))
 
 
 def write_prompt(conversation: Conversation, template: ChatTemplate) -> str:

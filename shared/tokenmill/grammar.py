@@ -1,8 +1,10 @@
 """Turns schemas, patterns and grammars into the one form that a job stores, and checks it."""
 
+import hashlib
 import json
 import re
 import threading
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -19,6 +21,7 @@ from tokenmill.tokenizer import Tokenizer
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _LONGEST_CAUSE = 400
+_REMEMBERED_GRAMMARS = 256  # agents and batch rows send the same schemas again and again
 # llguidance reads ahead through text that leaves no choice. It gives up at about 250,000 bytes,
 # but says so only at the next token.
 _LONGEST_FORCED_TEXT = 200_000
@@ -85,6 +88,7 @@ class GrammarChecker:
 
     def __init__(self, card: ModelCard) -> None:
         self._card = card
+        self._passed: deque[bytes] = deque(maxlen=_REMEMBERED_GRAMMARS)
 
     def prepare(self) -> None:
         """Indexes the vocabulary, which the first grammar would otherwise wait for."""
@@ -92,7 +96,10 @@ class GrammarChecker:
 
     def check(self, grammar: str) -> None:
         """Raises GrammarError unless a worker can generate from this grammar."""
-        self.compile(grammar)
+        digest = hashlib.sha256(grammar.encode(errors="surrogatepass")).digest()
+        if digest not in self._passed.copy():  # another thread may be appending
+            self.compile(grammar)
+            self._passed.append(digest)
 
     def can_begin_with(self, grammar: str, token_ids: Iterable[int]) -> bool:
         """Whether any of these may be the first token."""

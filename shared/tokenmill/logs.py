@@ -9,6 +9,8 @@ import logging
 from datetime import UTC, datetime
 from typing import Literal
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from tokenmill.jobs import pool_of
 
 _PACKAGES = ("tokenmill", "tokenmill_api", "tokenmill_worker", "tokenmill_ops")
@@ -22,6 +24,8 @@ def configure_logging(level: str, log_format: Literal["text", "json"] = "text") 
     logging.captureWarnings(True)
     # It installs a handler of its own, which would print each line a second time.
     logging.getLogger("huggingface_hub").handlers.clear()
+    if log_format == "json":
+        disable_progress_bars()  # transformers follows this setting too
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(level.upper())
 

@@ -58,9 +58,13 @@ class Request(SharedFields):
         grammar: str | None,
         logprobs: int | None,
         echo_logprobs: int | None = None,
+        has_text: bool = True,
         view: View,
     ) -> Prepared:
-        """`param` is where the prompts came from. `logprobs` is None or the alternatives."""
+        """`param` is where the prompts came from. `logprobs` is None or the alternatives.
+
+        Stops end text, so they have nothing to end in a reply that is only calls.
+        """
         self._check_choices(len(prompts))
         keep = self._tokens_to_keep(length, model.card.context_length)
         special = self.add_special_tokens
@@ -88,6 +92,8 @@ class Request(SharedFields):
             prompt_logprobs=max(scored, default=None),
             logprobs_mode="raw" if self.logprobs_mode.startswith("raw") else "processed",
         )
+        if not has_text:
+            params = msgspec.structs.replace(params, stop=(), stop_token_ids=())
         return Prepared(encoded, params, self.cache_salt, msgspec.json.encode(self._fill(view)))
 
     def _fill(self, view: View) -> View:

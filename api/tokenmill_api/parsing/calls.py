@@ -25,6 +25,11 @@ class CallReader:
         self.is_done = False
         """From here on, everything is text."""
 
+    @property
+    def is_in_arguments(self) -> bool:
+        """Whether the pieces so far end in the middle of a call."""
+        return self._call is not None and self._call.is_in_arguments
+
     def feed(self, text: str) -> list[Piece]:
         pieces: list[Piece] = []
         while text:
@@ -113,7 +118,7 @@ class _Call:
         self._is_in_string = False
         self._is_escaped = False
         self._may_release_early = syntax.is_held
-        self._is_in_arguments = False
+        self.is_in_arguments = False
         self.is_released = False
 
     def unreleased(self) -> str:
@@ -129,9 +134,9 @@ class _Call:
             self._chars.append(char)
             if self._may_release_early and self._depth == 2:
                 pieces += self._release_head()
-            if self._is_in_arguments:
+            if self.is_in_arguments:
                 arguments += char
-                self._is_in_arguments = self._depth > 1
+                self.is_in_arguments = self._depth > 1
             if char == "}" and self._depth == 0:
                 pieces += [] if self._syntax.is_held else self._release_whole()
                 rest = text[index + 1 :]
@@ -162,7 +167,7 @@ class _Call:
         head = _HEAD.fullmatch("".join(self._chars))
         if head is None or head[1] not in self._syntax.names:
             return []
-        self.is_released = self._is_in_arguments = True
+        self.is_released = self.is_in_arguments = True
         return [Piece(Kind.CALL, head[1])]
 
     def _release_whole(self) -> list[Piece]:

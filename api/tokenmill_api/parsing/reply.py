@@ -19,6 +19,10 @@ class ReplyParser:
         self.is_verbatim = not (self._reasoning or self._calls)
         """From here on each token's text is plain text, and need not be fed."""
 
+    @property
+    def is_in_arguments(self) -> bool:
+        return self._calls is not None and self._calls.is_in_arguments
+
     def feed(self, token: Token) -> list[Piece]:
         if self.is_verbatim:
             return self._answer(token.text)

@@ -1,5 +1,6 @@
 """The three OpenAI endpoints, which differ only in their dialect."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
@@ -7,10 +8,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Request, Response
 
+from tokenmill.errors import RequestError
 from tokenmill.jobs import Status
 from tokenmill_api.context import front_end, read_json, tenant_of, traceparent_of
 from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.errors import ending_response
+from tokenmill_api.errors import ending_response, error_response
 from tokenmill_api.openapi import json_body
 from tokenmill_api.submit import Submission
 from tokenmill_api.wire import EventStream, HungUp, json_response, while_connected
@@ -56,6 +58,10 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
         if abandon:
             await abandon()
         return Response(status_code=499)
+    except asyncio.CancelledError:  # by the server, once --drain-seconds have passed
+        message = "This front end is stopping. The job goes on: x-job-id names it."
+        error = RequestError(message, status=503, code="front_end_stopping", retry_after=1)
+        return error_response(error, headers)
     if ending.status is not Status.COMPLETED:
         return ending_response(ending, headers)
     return json_response(body, headers=headers)

@@ -100,3 +100,19 @@ def test_a_model_whose_vocabulary_cannot_be_indexed_refuses_only_grammars(monkey
     model = variant(vocab_size=49201)
     assert Rig(CHAT, model).prompts
     assert "unknown decoder" in refusal(CHAT, model, guided_regex="a").message
+
+
+@pytest.mark.parametrize("url", [CHAT, RESPONSES])
+def test_a_stop_cannot_cut_a_required_call_and_a_cut_strict_call_is_not_whole(url):
+    tools = tools_for(url, {"name": "weather", "parameters": CITY, "strict": True})
+    stops = {"stop": ["}"], "stop_token_ids": [APPLE]}
+    required = Rig(url, tools=tools, tool_choice="required", **stops).params
+    assert (required.stop, required.stop_token_ids) == ((), ())
+    rig = Rig(url, tools=tools, **stops)
+    assert rig.params.stop == ("}",)
+    cut = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"'
+    bodies = [rig.whole(rig.log_of(text)) for text in (cut, cut + "}")]
+    if url == CHAT:
+        assert [body["choices"][0]["finish_reason"] for body in bodies] == ["stop", "tool_calls"]
+    else:
+        assert [body["output"][0]["status"] for body in bodies] == ["incomplete", "completed"]

@@ -12,7 +12,7 @@ from tokenmill.grammar import GrammarChecker, GrammarError, readable_cause
 from tokenmill_worker.kernels.sampling import Words
 
 _CACHED_GRAMMARS = 32
-_COMPILER_THREADS = 2  # so that one slow grammar does not hold up the rest
+_COMPILER_THREADS = 32  # made as needed, so that slow grammars do not hold up a quick one
 
 
 class Constraint:

@@ -78,8 +78,9 @@ class ChatRenderer(ChunkRenderer):
 
     def _finished(self, event: Finished) -> list[bytes]:
         choice = self._choices[event.choice]
+        is_whole = event.reason == "stop" and not choice.parser.is_in_arguments
         frames = self._release(choice)
-        reason = "tool_calls" if choice.calls and event.reason == "stop" else event.reason
+        reason = "tool_calls" if choice.calls and is_whole else event.reason
         choice.ending = {"finish_reason": reason, "stop_reason": event.stop}
         return frames + self._delta_chunk(choice, {}, **choice.ending)
 

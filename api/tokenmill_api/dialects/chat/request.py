@@ -62,6 +62,7 @@ class ChatRequest(TurnRequest):
             length=self._length(model),
             grammar=turn.grammar,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            has_text=turn.has_text,
             view=View(
                 version=VIEW_VERSION,
                 syntax=turn.syntax,

@@ -91,10 +91,11 @@ class ResponseRenderer(Renderer):
 
     def _finished(self, event: Finished) -> list[bytes]:
         self._is_cut_short = event.reason == "length"
+        is_whole = not (self._is_cut_short or self._parser.is_in_arguments)
         self._apply(self._parser.finish())
         if not self._items:
             self._add_text("")
-        self._close_output("incomplete" if self._is_cut_short else "completed")
+        self._close_output("completed" if is_whole else "incomplete")
         return self._take()
 
     def _ended(self, event: Ended) -> list[bytes]:

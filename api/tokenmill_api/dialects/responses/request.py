@@ -132,6 +132,7 @@ class ResponseRequest(TurnRequest):
             length=self.reply_length(model, "max_output_tokens", self.max_output_tokens),
             grammar=turn.grammar,
             logprobs=(self.top_logprobs or 0) if _LOGPROBS in self.include else None,
+            has_text=turn.has_text,
             view=View(
                 version=VIEW_VERSION,
                 syntax=turn.syntax,
