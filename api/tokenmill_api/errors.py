@@ -25,10 +25,13 @@ def ending_response(ending: Ended, headers: Mapping[str, str]) -> Response:
     if ending.code in _WORTH_RETRYING:
         error = RequestError(ending.message, status=503, code=ending.code, retry_after=1)
         return error_response(error, headers)
-    status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
-    error = RequestError(ending.message, status=status, code=ending.code)
     # The fleet has done its own retrying. A job that kills workers must not be sent again.
-    return error_response(error, {**headers, **_NO_RETRY})
+    return error_response(ending_error(ending), {**headers, **_NO_RETRY})
+
+
+def ending_error(ending: Ended) -> RequestError:
+    status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
+    return RequestError(ending.message, status=status, code=ending.code)
 
 
 def install_error_handlers(app: FastAPI) -> None:

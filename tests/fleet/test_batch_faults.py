@@ -75,7 +75,7 @@ def test_chores_a_worker_and_the_store_are_killed_and_chores_frozen(fleet):
 
 def test_rqs_own_store_is_lost_and_the_rows_wait_for_a_first_worker(fleet, tmp_path):
     with RedisServer(tmp_path / "rq") as rq_store:
-        start_chores(fleet, wait=False, chores_redis_url=rq_store.url, batch_window=64)
+        chores = start_chores(fleet, wait=False, chores_redis_url=rq_store.url, batch_window=64)
         client = fleet.start_api().client()
         batch = start_batch(client, ROWS)
         wait_for(lambda: fleet.unfinished() == 64)
@@ -83,12 +83,41 @@ def test_rqs_own_store_is_lost_and_the_rows_wait_for_a_first_worker(fleet, tmp_p
         assert rq_store.client.keys("rq:*") and not fleet.store.client.keys("rq:*")
 
         rq_store.kill()
+        chores.freeze()
         fleet.start_worker()
         wait_for(lambda: fleet.unfinished() == 0)
         # A job that has gone is run again.
         fleet.store.client.delete(fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*"))[0])
-        rq_store.restart(empty=True)
+        chores.thaw()
         check_exact(fleet, client, batch)
+        rq_store.restart(empty=True)
+        assert run_batch(client, ROWS[:1]).status == "completed"
+        assert rq_store.client.exists("rq:queues")
+
+
+def test_a_full_store_still_has_its_ended_rows_taken_out(fleet):
+    start_chores(fleet, wait=False, batch_window=64)
+    client = fleet.start_api().client()
+    batch = start_batch(client, ROWS)
+    wait_for(lambda: fleet.unfinished() == 64)
+    fleet.store.client.config_set("maxmemory", 1)
+    fleet.start_worker(wait=False)
+    wait_for_batch(client, batch, lambda batch: batch.request_counts.completed == 64)
+    wait_for(lambda: not fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*")))
+    fleet.store.client.config_set("maxmemory", 0)
+    check_exact(fleet, client, batch)
+
+
+def test_a_batch_that_storage_keeps_failing_can_be_cancelled(fleet):
+    client = fleet.start_api().client()
+    batch = start_batch(client, ROWS)
+    [body] = stored_files(fleet)
+    body.unlink()
+    body.mkdir()
+    client.batches.cancel(batch.id)
+    start_chores(fleet)
+    batch = wait_for_batch(client, batch)
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_failed")
 
 
 def test_everything_expires_back_to_the_baseline(fleet):

@@ -24,7 +24,7 @@ def mill(tmp_path_factory, card):
     with Fleet(tmp_path_factory.mktemp("batch-command"), card) as fleet:
         fleet.start_worker(wait=False)
         start_chores(fleet, wait=False)
-        fleet.start_api(api_keys=["acme:key"])
+        fleet.start_api(api_keys=["acme:key", "other:other-key"])
         yield fleet
 
 
@@ -90,6 +90,28 @@ def test_a_run_that_saw_no_reply_finds_its_batch_and_a_changed_file_does_not(
     monkeypatch.setattr(Client, "create", lose_reply)
     assert [run(mill.api.url, tmp_path, jsonl([row(name)])) for name in "aab"] == [130] * 3
     assert created[0] == created[1] != created[2]
+
+
+def test_another_key_does_not_cost_the_way_back_to_a_batch(mill, tmp_path, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Meter, "show", interrupt)
+        assert run(mill.api.url, tmp_path, jsonl([row("a")])) == 130
+    [batch_id] = re.findall(r"batch_\w+", capsys.readouterr().err)
+    with pytest.raises(StartupError, match=f"{batch_id} was created with another URL or key"):
+        run(mill.api.url, tmp_path, jsonl([row("a")]), key="other-key")
+    assert run(mill.api.url, tmp_path, jsonl([row("a")])) == 0
+    assert f"Reattached to {batch_id}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".tmp", ".batch", ".batch.tmp"])
+def test_an_input_is_never_overwritten_by_a_working_file(mill, tmp_path, suffix):
+    source = tmp_path / f"out{suffix}"
+    source.write_bytes(jsonl([row("a")]))
+    with Client(mill.api.url, "key") as client, pytest.raises(StartupError, match="overwrite"):
+        run_batch(client, source, tmp_path / "out", None, "24h")
 
 
 def test_an_unreadable_file_is_reported_by_line(mill, tmp_path, capsys):

@@ -19,7 +19,7 @@ _NOT_RUN = {
 
 
 async def assemble(ledger: Ledger, storage: Storage, turn: Turn) -> None:
-    batch, checkpoint, _ = await ledger.progress(turn.subject)
+    batch, checkpoint, *_ = await ledger.progress(turn.subject)
     unspilled = await ledger.unspilled_results(batch.id)
     paths = {"output": new_file_path(), "error": new_file_path()}
     unused = set(paths.values())

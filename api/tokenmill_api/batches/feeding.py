@@ -28,6 +28,8 @@ from tokenmill_api.pools import Pool, Pools
 from tokenmill_api.replies import Reply
 
 _LEAST_WINDOW, _ROWS_PER_PLACE = 1024, 4
+# A tenant's batches divide one window between them, down to this.
+_LEAST_SHARE = 8
 _WINDOW_BYTES = 64 * 2**20
 _ROUND_ROWS, _ROUND_BYTES = 256, 4 * 2**20
 _SPILL_BYTES = 2**20
@@ -107,7 +109,8 @@ class Feeder:
         return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
 
     async def _run_round(self, turn: Turn, progress: Progress, window: int) -> float | None:
-        batch, before, now_ms = progress
+        batch, before, now_ms, sharers = progress
+        window = max(window // sharers, min(window, _LEAST_SHARE))
         rows = {row.number: row for row in before.window}
         this = _Round(batch, before, now_ms, rows, before.next_row, before.next_offset)
         if not rows and (this.is_stopping or this.next_row == batch.total):

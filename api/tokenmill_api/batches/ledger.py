@@ -60,6 +60,8 @@ class Progress(NamedTuple):
     batch: Batch
     checkpoint: Checkpoint
     now_ms: int
+    sharers: int
+    """The tenant's unfinished batches, with this one."""
 
 
 class Claim(NamedTuple):
@@ -122,11 +124,13 @@ class Ledger:
 
     async def progress(self, batch_id: str) -> Progress:
         """Of a batch that is past validation and has not ended."""
-        pairs, checkpoint, now_ms = await self._store.run("read_progress", LEDGER, batch_id)
+        pairs, checkpoint, now_ms, sharers = await self._store.run(
+            "read_progress", LEDGER, batch_id
+        )
         if checkpoint is None:
             raise LeaseLost
         return Progress(
-            _read(Batch, pairs), msgspec.json.decode(checkpoint, type=Checkpoint), now_ms
+            _read(Batch, pairs), msgspec.json.decode(checkpoint, type=Checkpoint), now_ms, sharers
         )
 
     async def unspilled_results(self, batch_id: str) -> bytes:

@@ -189,6 +189,8 @@ def _explain(text: str, error: json.JSONDecodeError) -> _Unreadable:
         hint = 'JSON takes only straight double quotes (").'
     elif not text.startswith("{"):
         hint = _SHAPE
+    elif not rest and text.endswith((",", "{")):
+        hint, is_fatal = "It is cut short, or the JSON is indented; `jq -c .` undoes that.", True
     elif not rest or error.msg.startswith("Unterminated"):
         hint = "The line is cut short."
     else:

@@ -90,7 +90,8 @@ class Form:
         if b"filename" not in options:
             message = "'file' must be a file, not a text field. With curl, write -F file=@NAME."
             raise RequestError(message, param="file")
-        self.filename = options[b"filename"].decode(errors="replace")
+        # HTML's forms, and the SDK, write a quote in this way.
+        self.filename = options[b"filename"].decode(errors="replace").replace("%22", '"')
         if len(self.filename) > MAX_FILENAME_LENGTH:
             message = f"The file's name is longer than {MAX_FILENAME_LENGTH} characters."
             raise RequestError(message, param="file")

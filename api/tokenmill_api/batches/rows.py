@@ -15,6 +15,7 @@ from tokenmill.jobs import Lane, Status
 from tokenmill_api.batches.records import Batch
 from tokenmill_api.batches.scratch import Result
 from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.errors import ending_error
 from tokenmill_api.history import load_history
 from tokenmill_api.limits import decode_json
 from tokenmill_api.pools import Pool, Pools
@@ -77,8 +78,8 @@ def render(
             pass
         case [Ended(status=Status.EXPIRED)]:
             return None
-        case [Ended(code=code, message=message)]:
-            return _failed(row, ended.job.id, RequestError(message, status=500, code=code))
+        case [Ended() as ending]:
+            return _failed(row, ended.job.id, ending_error(ending))
     try:
         tokenizer = pool.model.card.tokenizer
         fold = DIALECTS[batch.endpoint].renderer(ended.job, ended.view, tokenizer, streaming=False)

@@ -1,6 +1,7 @@
 """The first stage of a batch: its file is read through once, before any row runs."""
 
 import sqlite3
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -51,6 +52,11 @@ async def validate(ledger: Ledger, storage: Storage, turn: Turn) -> None:
     except FileNotFoundError:
         is_deleted = await ledger.load(File, file.id) is None
         survey = Survey(faults=[_DELETED if is_deleted else _MISPLACED])
+    except OSError as error:
+        if batch.status is not BatchStatus.CANCELLING and time.time() < batch.expires_at:
+            raise  # and the chore is tried again
+        cause = error.strerror or type(error).__name__
+        survey = Survey(faults=[Fault("storage_failed", f"The file storage failed: {cause}.")])
     if survey.faults:
         return await fail(ledger, turn, batch, survey.faults)
     fields: dict[str, str | int] = {"model": survey.model} if survey.model else {}

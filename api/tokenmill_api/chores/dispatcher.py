@@ -37,7 +37,9 @@ class Dispatcher:
         sizes = {chore: duty.threads for chore, duty in duties.items()}
         self._crew = Crew(connection, sizes, self._run_from_thread)
         self._running: dict[Turn, asyncio.Task[None]] = {}
+        self._unqueued: set[asyncio.Task[None]] = set()
         self._has_news = asyncio.Event()
+        self._is_without_rq = False
         self._is_stopping = False
 
     def wake(self) -> None:
@@ -53,8 +55,6 @@ class Dispatcher:
                 seconds = min(seconds, await self._dispatch())
             except StoreUnavailable:
                 pass
-            except RedisError as error:
-                logger.warning("cannot hand chores to rq, and will try again: %s", error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._has_news.wait()
@@ -74,8 +74,22 @@ class Dispatcher:
         room = {chore: duty.threads - busy[chore] for chore, duty in self._duties.items()}
         turns, seconds = await self._agenda.take(room)
         for turn in turns:
-            await asyncio.to_thread(self._crew.offer, turn)
+            await self._offer(turn)
         return seconds
+
+    async def _offer(self, turn: Turn) -> None:
+        """Runs it here if rq's store will not take it: only chores can empty a full store."""
+        try:
+            await asyncio.to_thread(self._crew.offer, turn)
+        except RedisError as error:
+            if not self._is_without_rq:
+                logger.warning("rq's store takes no chores, so they run without it: %s", error)
+            self._is_without_rq = True
+            task = asyncio.create_task(self._run_turn(turn))
+            self._unqueued.add(task)
+            task.add_done_callback(self._unqueued.discard)
+        else:
+            self._is_without_rq = False
 
     def _run_from_thread(self, offered: Turn) -> None:
         if not self._is_stopping:

@@ -12,6 +12,8 @@ class Bookmark(msgspec.Struct, kw_only=True):
     version: int = 1
     digest: str
     """Of the input and the endpoint."""
+    caller: str
+    """A batch that another caller cannot see may be running all the same."""
     key: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     """Saved before anything is sent, so that even a run that saw no reply can be resumed."""
     file_id: str | None = None

@@ -1,5 +1,6 @@
 """The few calls that `tokenmill batch` makes. Each is safe to repeat."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Self
@@ -27,6 +28,8 @@ class Client:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartupError("--api-key may hold only visible ASCII")
         headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self.caller = hashlib.sha256(f"{self.public_url} {headers}".encode()).hexdigest()[:8]
+        """Tells one URL and key from another, and is too short to give a key away."""
         self._http = httpx.Client(base_url=base_url, headers=headers, timeout=_TIMEOUT)
 
     def __enter__(self) -> Self:

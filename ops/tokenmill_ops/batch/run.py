@@ -63,7 +63,7 @@ class _Run:
 
     @property
     def bookmark_path(self) -> Path:
-        return self.target.with_name(f"{self.target.name}.batch")
+        return _beside(self.target, ".batch")
 
     def attach(self) -> str:
         """The id of the batch for this file: an earlier run's, or a new one."""
@@ -74,10 +74,10 @@ class _Run:
             try:
                 return self._submit(earlier)
             except NotFound:
-                self.console.print("The server no longer has the earlier batch; starting anew.")
+                self._give_up_on(earlier)
         elif earlier and earlier.batch_id:
             self.console.print(f"{self.source} has changed; leaving {earlier.batch_id} as it is.")
-        return self._submit(Bookmark(digest=digest))
+        return self._submit(Bookmark(digest=digest, caller=self.client.caller))
 
     def follow(self, batch_id: str) -> dict[str, Any]:
         pause = _FIRST_POLL_SECONDS
@@ -98,6 +98,15 @@ class _Run:
         self.bookmark_path.unlink(missing_ok=True)
         is_whole = batch["status"] == "completed" and not batch["request_counts"]["failed"]
         return 0 if is_whole else FAILED
+
+    def _give_up_on(self, mark: Bookmark) -> None:
+        if mark.batch_id and mark.caller != self.client.caller:
+            raise StartupError(
+                f"{mark.batch_id} was created with another URL or key. Use those to reattach, "
+                f"or delete {self.bookmark_path} to start a new batch"
+            )
+        name = mark.batch_id or "the uploaded file"
+        self.console.print(f"The server no longer has {name}; starting anew.")
 
     def _submit(self, mark: Bookmark) -> str:
         if mark.batch_id:
@@ -131,7 +140,7 @@ class _Run:
             self._download(batch["output_file_id"]) as output,
             self._download(batch["error_file_id"]) as errors,
         ):
-            draft = self.target.with_name(f"{self.target.name}.tmp")
+            draft = _beside(self.target, ".tmp")
             with draft.open("wb") as merged:
                 # A line starts with its id, and the ids sort by row.
                 merged.writelines(heapq.merge(output, errors))
@@ -193,6 +202,10 @@ def errors_path(target: Path) -> Path:
     return target.with_name(f"{target.stem}.errors{target.suffix}")
 
 
+def _beside(target: Path, suffix: str) -> Path:
+    return target.with_name(target.name + suffix)
+
+
 def _check_paths(source: Path, target: Path) -> None:
     """Now, and not after a night's work."""
     if not source.is_file():
@@ -201,7 +214,8 @@ def _check_paths(source: Path, target: Path) -> None:
         raise StartupError(f"the output's folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
         raise StartupError(f"the output {target} must be an ordinary file")
-    for written in (target, errors_path(target)):
+    companions = [_beside(target, suffix) for suffix in (".tmp", ".batch", ".batch.tmp")]
+    for written in (target, errors_path(target), *companions):
         if written.exists() and written.samefile(source):
             raise StartupError(f"the results would overwrite {source}: choose another output")
 

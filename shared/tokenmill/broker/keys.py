@@ -34,7 +34,9 @@ class Kind(StrEnum):
     LISTING = "listing"
     """`:<tenant>`, a sorted set of a tenant's job ids."""
     UNFINISHED = "unfinished"
-    """`:<tenant>`, the set of unfinished jobs that count against a tenant's limit."""
+    """`:<tenant>`, the set of unfinished jobs that count against a tenant's limit.
+
+    In the ledger, the set of its unfinished batches."""
     SPENT = "spent"
     """`:<tenant>`, a hash: the tokens that a tenant used in each of the last 60 seconds."""
     WORKERS = "workers"
@@ -50,7 +52,7 @@ class Kind(StrEnum):
     OUTBOX = "outbox"
     """`:<tenant>`, a sorted set of `<version> <type> <id> <time>` events, by their next attempt."""
 
-    # The ledger has the two kinds above, and these.
+    # The ledger has UNFINISHED, HOOKED, OUTBOX, and these.
     RECORD = "record"
     """`:<file or batch>`, a hash."""
     INDEX = "index"

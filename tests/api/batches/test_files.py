@@ -117,6 +117,11 @@ def test_a_file_above_the_limit_is_refused_by_its_length_or_as_it_comes(mill):
         Form(FORM_TYPE, max_file_bytes=6).feed(FILE + END)
 
 
+def test_a_name_keeps_its_quotes(client):
+    file = client.files.create(file=('the "best" rows', b"a"), purpose="batch")
+    assert file.filename == 'the "best" rows'
+
+
 def test_an_idempotency_key_gives_one_file(mill, client):
     def upload(content):
         headers = {"Idempotency-Key": "one file"}

@@ -49,6 +49,26 @@ async def test_an_offer_that_runs_twice_begins_once(store):
     assert (await ledger.agenda.take({Chore.FEED: 5}))[0] == []
 
 
+async def test_a_tenants_many_batches_do_not_hold_up_anothers_first(store, server):
+    ledger, agenda = Ledger(store), ledger_key(Kind.AGENDA, Chore.FEED)
+    many = [(await new_batch(ledger)).id for _ in range(600)]
+    first = await new_batch(ledger, "other")
+    now_ms = server.client.zscore(agenda, first.id)
+    server.client.zadd(agenda, dict.fromkeys(many, now_ms - 10_000) | {first.id: now_ms - 100})
+    [turn], _ = await ledger.agenda.take({Chore.FEED: 1})
+    assert turn.subject == first.id
+
+
+async def test_a_batch_shares_with_its_tenants_unfinished_ones(store):
+    ledger = Ledger(store)
+    await end_batch(ledger, "acme")
+    batch = await new_batch(ledger)
+    await ledger.commit((await take_turn(ledger))[1], batch, Change(), CHECKPOINT)
+    await new_batch(ledger)
+    await new_batch(ledger, "other")
+    assert (await ledger.progress(batch.id)).sharers == 2
+
+
 async def test_a_commit_counts_once_and_only_under_the_lease(store, server):
     ledger = Ledger(store)
     batch = await new_batch(ledger)

@@ -63,6 +63,7 @@ FAULTY = {
     "a, b, a": (f"{A}\n{B}\n\n{A}\n", 4, "'a' of line 1"),
     "an id repeated in escapes": (f"{B}\n{json.dumps(ROWS[1])}", 2, "of line 1"),
     "null": (f"{A}\nnull\n", 2, "null, not an object"),
+    "indented by hand": (b'{"custom_id": "a",\n "body": {}}\n', 1, "indented"),
     "a cut last line": (CLEAN[:-9], 2, "cut short"),
     "a cut character": (CLEAN.encode()[: len(A.encode()) + 17], 2, "not valid UTF-8"),
     "cut utf-16": (CLEAN.encode("utf-16")[:-9], 2, "not valid UTF-16"),

@@ -19,3 +19,9 @@ local function grant(chore, subject, lease, milliseconds)
   redis.call('ZADD', key('agenda', chore), now_ms + milliseconds, subject)
   redis.call('HSET', key('leases', chore), subject, lease)
 end
+
+-- How many unfinished batches divide the share of the subject's tenant between them.
+local function sharers(subject)
+  local tenant = redis.call('HGET', key('record', subject), 'tenant')
+  return tenant and math.max(1, redis.call('SCARD', key('unfinished', tenant))) or 1
+end

@@ -30,6 +30,7 @@ if change.next_chore then schedule(change.next_chore, id, now_ms) end
 if has_ended then
   for _, file in ipairs(change.files or {}) do add_record(file) end
   redis.call('DEL', key('checkpoint', id), key('results', id))
+  redis.call('SREM', key('unfinished', tenant), id)
   schedule('discard', path, now_ms)
   remove_after(id, retention_seconds)
   announce(tenant, 'batch.' .. change.status, id)

@@ -1,6 +1,9 @@
 #!lua flags=no-writes
--- ARGV: a batch's id. Returns: the batch, its checkpoint and the store's time in milliseconds.
+-- ARGV: a batch's id. Returns: the batch, its checkpoint, the store's time in milliseconds, and
+-- how many unfinished batches its tenant has.
 -- include pool
+-- include agenda
 
 local id = ARGV[1]
-return {redis.call('HGETALL', key('record', id)), redis.call('GET', key('checkpoint', id)), now_ms}
+local batch, checkpoint = key('record', id), key('checkpoint', id)
+return {redis.call('HGETALL', batch), redis.call('GET', checkpoint), now_ms, sharers(id)}
