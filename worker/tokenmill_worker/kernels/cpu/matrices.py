@@ -8,11 +8,12 @@ from tokenmill_worker.kernels.cpu.jit import inline
 from tokenmill_worker.kernels.cpu.layout import BAND_ROWS
 from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, advance
 from tokenmill_worker.kernels.cpu.tiles import (
+    MOST_PANELS,
     PANEL,
     SPAN,
     TILE_ROWS,
     Storage,
-    multiply,
+    multiply_several,
     panel_weight,
     whole_spans,
 )
@@ -57,18 +58,28 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
         given = arguments[0]
         rows = layout[0].num_logit_rows if given.selected else layout[0].num_tokens
         tiles, bands = (rows + TILE_ROWS - 1) // TILE_ROWS, (rows + BAND_ROWS - 1) // BAND_ROWS
-        for item in range(first, last):
-            band, index = divmod(item, given.num_panels)
-            panel = advance(given.panels, index * given.panel_bytes)
-            ahead = advance(panel, _PREFETCH_BYTES)
-            for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
-                row = tile * TILE_ROWS
-                count = min(rows - row, TILE_ROWS)
-                left = advance(given.tiles, row * whole_spans(given.inputs))
-                multiply(storage, scratch, left, panel, ahead, count, given.inputs, False)
-                ahead = advance(panel, given.panel_bytes)  # this panel is in the cache now
-                for within in range(count):
-                    _write_outputs(given, row + within, index, advance(scratch, within * SPAN))
+        while first < last:
+            # Few rows leave registers for more panels: one from each of a few runs of items.
+            panels = max(min(TILE_ROWS // rows, MOST_PANELS, last - first), 1)
+            run = (last - first) // panels
+            stride, depth = run * given.panel_bytes, given.inputs
+            for item in range(first, first + run):
+                band, index = divmod(item, given.num_panels)
+                panel = advance(given.panels, index * given.panel_bytes)
+                ahead = advance(panel, _PREFETCH_BYTES // panels)
+                for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
+                    row = tile * TILE_ROWS
+                    count = min(rows - row, TILE_ROWS)
+                    left = advance(given.tiles, row * whole_spans(depth))
+                    multiply_several(
+                        storage, scratch, left, panel, ahead, count, depth, panels, stride
+                    )
+                    ahead = advance(panel, given.panel_bytes)  # this panel is in the cache now
+                    for which in range(panels):
+                        for within in range(count):
+                            sums = advance(scratch, (which * count + within) * SPAN)
+                            _write_outputs(given, row + within, index + which * run, sums)
+            first += run * panels
 
     return linear
 

@@ -14,7 +14,8 @@ Each sum belongs to one lane and takes its inputs in ascending order. No row's r
 on how many rows came with it, which is what makes the forward pass batch-invariant.
 """
 
-from typing import Any, Literal, TypeAlias
+import itertools
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -50,6 +51,8 @@ PANEL = 2 * LANES
 # a block of keys whole panels, and gives a span one scale.
 SPAN = 32
 INT8_SPAN_BYTES = SPAN * PANEL + 2 * PANEL
+# A core reads memory faster as a few streams than as one. Beyond four nothing is gained.
+MOST_PANELS = 4
 
 _CACHE_LINE = 64
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -91,10 +94,36 @@ def multiply(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
         function = define_multiply(builder.module, storage.literal_value)
-        builder.call(function, [*pointers, *arguments[5:]])
+        builder.call(function, [*pointers, *arguments[5:], I64(1), I64(0)])
 
     counts = types.int64, types.int64, types.boolean
     return types.void(storage, sums, left, panel, ahead, *counts), generate
+
+
+@intrinsic(prefer_literal=True)
+def multiply_several(
+    typing: Any,
+    storage: Any,
+    sums: Any,
+    left: Any,
+    panel: Any,
+    ahead: Any,
+    rows: Any,
+    depth: Any,
+    panels: Any,
+    stride: Any,
+) -> Any:
+    """`multiply` for panels that lie `stride` bytes apart. Each gets the next `rows` rows of sums.
+
+    `panels` is at most `MOST_PANELS`, and `rows * panels` at most `TILE_ROWS`.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
+        function = define_multiply(builder.module, storage.literal_value, MOST_PANELS)
+        builder.call(function, [*pointers, *arguments[5:7], cgutils.false_bit, *arguments[7:]])
+
+    return types.void(storage, sums, left, panel, ahead, *[types.int64] * 4), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -111,77 +140,96 @@ def panel_weight(typing: Any, storage: Any, panel: Any, index: Any, column: Any)
     return types.float32(storage, panel, types.int64, types.int64), generate
 
 
-def define_multiply(module: Any, storage: Storage) -> Any:
-    """One loop for each number of rows, since only a fixed number of sums stays in registers."""
-    kind = ir.FunctionType(ir.VoidType(), [*[_POINTER] * 4, I64, I64, ir.IntType(1)])
-    function = cgutils.get_or_insert_function(module, kind, f"multiply_{storage}")
+class _Stream(NamedTuple):
+    """A panel that a loop reads, with two vectors of sums for each row."""
+
+    panel: Any
+    ahead: Any
+    totals: list[Any]
+
+
+def define_multiply(module: Any, storage: Storage, most_panels: int = 1) -> Any:
+    """One loop for each shape, since only a fixed number of sums stays in registers."""
+    kind = ir.FunctionType(ir.VoidType(), [*[_POINTER] * 4, I64, I64, ir.IntType(1), I64, I64])
+    function = cgutils.get_or_insert_function(module, kind, f"multiply_{storage}_{most_panels}")
     if function.is_declaration:
         function.linkage = "internal"
         function.attributes.add("noinline")
-        sums, left, panel, ahead, rows, depth, resume = function.args
+        *_, rows, _, _, panels, _ = function.args
         builder = ir.IRBuilder(function.append_basic_block())
         end = function.append_basic_block()
-        switch = builder.switch(rows, end)
-        for count in range(1, TILE_ROWS + 1):
-            builder.position_at_end(function.append_basic_block())
-            switch.add_case(I64(count), builder.block)
-            places = [4 * (row * SPAN + half * LANES) for row in range(count) for half in (0, 1)]
-            totals = [
-                cgutils.alloca_once_value(
-                    builder, builder.select(resume, read(builder, _FLOATS, sums, at), _FLOATS(None))
-                )
-                for at in places
-            ]
-            if storage == "int8":
-                _emit_int8_loop(builder, totals, left, panel, ahead, depth)
-            else:
-                _emit_float_loop(builder, storage, totals, left, panel, ahead, depth)
-            for total, at in zip(totals, places, strict=True):
-                write(builder, builder.load(total), sums, at)
-            builder.branch(end)
+        switch = builder.switch(builder.add(builder.mul(panels, I64(TILE_ROWS)), rows), end)
+        for num_panels in range(1, most_panels + 1):
+            for num_rows in range(1, TILE_ROWS // num_panels + 1):
+                builder.position_at_end(function.append_basic_block())
+                switch.add_case(I64(num_panels * TILE_ROWS + num_rows), builder.block)
+                _emit_tile(builder, storage, num_rows, num_panels)
+                builder.branch(end)
         ir.IRBuilder(end).ret_void()
     return function
 
 
+def _emit_tile(builder: Any, storage: Storage, rows: int, panels: int) -> None:
+    sums, left, panel, ahead, _, depth, resume, _, stride = builder.function.args
+    places = [4 * (row * SPAN + half * LANES) for row in range(rows * panels) for half in (0, 1)]
+    totals = [
+        cgutils.alloca_once_value(
+            builder, builder.select(resume, read(builder, _FLOATS, sums, at), _FLOATS(None))
+        )
+        for at in places
+    ]
+    streams = []
+    for index in range(panels):
+        apart, own = builder.mul(stride, I64(index)), totals[2 * rows * index :][: 2 * rows]
+        streams.append(_Stream(offset(builder, panel, apart), offset(builder, ahead, apart), own))
+    if storage == "int8":
+        _emit_int8_loop(builder, streams, left, depth)
+    else:
+        _emit_float_loop(builder, storage, streams, left, depth)
+    for total, at in zip(totals, places, strict=True):
+        write(builder, builder.load(total), sums, at)
+
+
 def _emit_float_loop(
-    builder: Any, storage: Storage, totals: list[Any], left: Any, panel: Any, ahead: Any, depth: Any
+    builder: Any, storage: Storage, streams: list[_Stream], left: Any, depth: Any
 ) -> None:
     with cgutils.for_range(builder, depth) as loop:
         passed = builder.mul(loop.index, I64(_row_bytes(storage)))
-        _prefetch_lines(builder, offset(builder, ahead, passed), _row_bytes(storage))
-        weights = _widen(builder, storage, offset(builder, panel, passed))
         span_start = builder.mul(builder.and_(loop.index, I64(-SPAN)), I64(TILE_ROWS))
         column = builder.add(span_start, builder.and_(loop.index, I64(SPAN - 1)))
         inputs = offset(builder, left, builder.mul(column, I64(4)))
-        for row in range(len(totals) // 2):
-            factor = broadcast(builder, read(builder, F32, inputs, 4 * row * SPAN), LANES)
-            for weight, total in zip(weights, totals[2 * row :], strict=False):
-                builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
+        for panel, ahead, totals in streams:
+            _prefetch_lines(builder, offset(builder, ahead, passed), _row_bytes(storage))
+            weights = _widen(builder, storage, offset(builder, panel, passed))
+            for row in range(len(totals) // 2):
+                factor = broadcast(builder, read(builder, F32, inputs, 4 * row * SPAN), LANES)
+                for weight, total in zip(weights, totals[2 * row :], strict=False):
+                    builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
 
 
-def _emit_int8_loop(
-    builder: Any, totals: list[Any], left: Any, panel: Any, ahead: Any, depth: Any
-) -> None:
+def _emit_int8_loop(builder: Any, streams: list[_Stream], left: Any, depth: Any) -> None:
     """Sums each span exactly, in integers, and then scales it. 32 * 127 * 32767 fits in 31 bits."""
-    dots = [cgutils.alloca_once(builder, _WORDS) for _ in totals]
+    dots = [[cgutils.alloca_once(builder, _WORDS) for _ in each.totals] for each in streams]
     spans = builder.udiv(builder.add(depth, I64(SPAN - 1)), I64(SPAN))
     with cgutils.for_range(builder, spans) as span:
         passed = builder.mul(span.index, I64(INT8_SPAN_BYTES))
-        values, coming = offset(builder, panel, passed), offset(builder, ahead, passed)
         inputs = offset(builder, left, builder.mul(span.index, I64(2 * SPAN * TILE_ROWS)))
-        for dot in dots:
+        for dot in itertools.chain(*dots):
             builder.store(_WORDS(None), dot)
         with cgutils.for_range(builder, I64(SPAN // 2)) as pair:
-            within = builder.mul(pair.index, I64(2 * PANEL))
-            prefetch(builder, offset(builder, coming, within))
+            at = builder.add(passed, builder.mul(pair.index, I64(2 * PANEL)))
             pairs = offset(builder, inputs, builder.mul(pair.index, I64(4)))
-            _emit_int8_pair(builder, dots, pairs, offset(builder, values, within))
-        prefetch(builder, offset(builder, coming, SPAN * PANEL))
-        scales = _widen(builder, "bfloat16", offset(builder, values, SPAN * PANEL))
-        for index, (dot, total) in enumerate(zip(dots, totals, strict=True)):
-            exact = builder.sitofp(builder.load(dot), _FLOATS)
-            scaled = multiply_add(builder, exact, scales[index % 2], builder.load(total))
-            builder.store(scaled, total)
+            for stream, own in zip(streams, dots, strict=True):
+                prefetch(builder, offset(builder, stream.ahead, at))
+                _emit_int8_pair(builder, own, pairs, offset(builder, stream.panel, at))
+        at = builder.add(passed, I64(SPAN * PANEL))
+        for stream, own in zip(streams, dots, strict=True):
+            prefetch(builder, offset(builder, stream.ahead, at))
+            scales = _widen(builder, "bfloat16", offset(builder, stream.panel, at))
+            for index, (dot, total) in enumerate(zip(own, stream.totals, strict=True)):
+                exact = builder.sitofp(builder.load(dot), _FLOATS)
+                scaled = multiply_add(builder, exact, scales[index % 2], builder.load(total))
+                builder.store(scaled, total)
 
 
 def _emit_int8_pair(builder: Any, dots: list[Any], inputs: Any, values: Any) -> None:
