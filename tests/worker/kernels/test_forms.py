@@ -21,12 +21,12 @@ from tokenmill_worker.kernels.cpu import processor
 
 triple = "aarch64-unknown-linux-gnu"
 processor.FORM = processor.choose_form(triple, "")
-from tokenmill_worker.kernels.cpu.tiles import define_multiply
+from tokenmill_worker.kernels.cpu.tiles import MOST_PANELS, define_multiply
 
 module = ir.Module()
 module.triple = triple
 for storage in ("float32", "float16", "bfloat16", "int8"):
-    define_multiply(module, storage).linkage = "external"
+    define_multiply(module, storage, MOST_PANELS).linkage = "external"
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple(triple).create_target_machine(opt=3)

@@ -8,6 +8,7 @@ from tokenmill_worker.kernels.cpu.jit import inline
 from tokenmill_worker.kernels.cpu.layout import BAND_ROWS
 from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, advance
 from tokenmill_worker.kernels.cpu.tiles import (
+    FULL_PACE,
     MOST_PANELS,
     PANEL,
     SPAN,
@@ -57,31 +58,51 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
         """An item is one panel times one band of rows."""
         given = arguments[0]
         rows = layout[0].num_logit_rows if given.selected else layout[0].num_tokens
-        tiles, bands = (rows + TILE_ROWS - 1) // TILE_ROWS, (rows + BAND_ROWS - 1) // BAND_ROWS
+        depth, size = given.inputs, given.panel_bytes
         while first < last:
             # Few rows leave registers for more panels: one from each of a few runs of items.
-            panels = max(min(TILE_ROWS // rows, MOST_PANELS, last - first), 1)
-            run = (last - first) // panels
-            stride, depth = run * given.panel_bytes, given.inputs
-            for item in range(first, first + run):
+            runs = max(min(TILE_ROWS // rows, MOST_PANELS, last - first), 1)
+            length = (last - first) // runs
+            for item in range(first, first + length):
                 band, index = divmod(item, given.num_panels)
-                panel = advance(given.panels, index * given.panel_bytes)
-                ahead = advance(panel, _PREFETCH_BYTES // panels)
-                for tile in range(band * tiles // bands, (band + 1) * tiles // bands):
-                    row = tile * TILE_ROWS
-                    count = min(rows - row, TILE_ROWS)
+                start, end = _band_rows(band, rows)
+                panel, stride = advance(given.panels, index * size), length * size
+                for row in range(start, end, TILE_ROWS):
+                    count = min(end - row, TILE_ROWS)
                     left = advance(given.tiles, row * whole_spans(depth))
+                    lead, pace = _plan_prefetch(size, row - start, end - start, item == first)
+                    ahead = advance(panel, lead // runs)
                     multiply_several(
-                        storage, scratch, left, panel, ahead, count, depth, panels, stride
+                        storage, scratch, left, panel, ahead, count, depth, runs, stride, pace
                     )
-                    ahead = advance(panel, given.panel_bytes)  # this panel is in the cache now
-                    for which in range(panels):
+                    for run in range(runs):
                         for within in range(count):
-                            sums = advance(scratch, (which * count + within) * SPAN)
-                            _write_outputs(given, row + within, index + which * run, sums)
-            first += run * panels
+                            sums = advance(scratch, (run * count + within) * SPAN)
+                            _write_outputs(given, row + within, index + run * length, sums)
+            first += runs * length
 
     return linear
+
+
+@inline
+def _band_rows(band: int, rows: int) -> tuple[int, int]:
+    """Bands are of whole tiles, and about equal."""
+    tiles, bands = (rows + TILE_ROWS - 1) // TILE_ROWS, (rows + BAND_ROWS - 1) // BAND_ROWS
+    return band * tiles // bands * TILE_ROWS, min((band + 1) * tiles // bands * TILE_ROWS, rows)
+
+
+@inline
+def _plan_prefetch(panel_bytes: int, row: int, rows: int, is_cold: bool) -> tuple[int, int]:
+    """How far past a panel's start the tile at `row` of a band prefetches, and at what pace.
+
+    A band's tiles fetch the next panel between them, so that memory is busy all through the
+    arithmetic. A lone tile, or the first on a panel that nobody has fetched, leads its own reads.
+    """
+    leading = TILE_ROWS if is_cold or rows <= TILE_ROWS else 0
+    if row < leading:
+        return _PREFETCH_BYTES, FULL_PACE
+    lead = panel_bytes + panel_bytes * (row - leading) // (rows - leading)
+    return lead, FULL_PACE * min(rows - row, TILE_ROWS) // (rows - leading)
 
 
 @inline

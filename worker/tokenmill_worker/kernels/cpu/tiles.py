@@ -53,6 +53,7 @@ SPAN = 32
 INT8_SPAN_BYTES = SPAN * PANEL + 2 * PANEL
 # A core reads memory faster as a few streams than as one. Beyond four nothing is gained.
 MOST_PANELS = 4
+FULL_PACE = 256
 
 _CACHE_LINE = 64
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -94,7 +95,7 @@ def multiply(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
         function = define_multiply(builder.module, storage.literal_value)
-        builder.call(function, [*pointers, *arguments[5:], I64(1), I64(0)])
+        builder.call(function, [*pointers, *arguments[5:], I64(1), I64(0), I64(FULL_PACE)])
 
     counts = types.int64, types.int64, types.boolean
     return types.void(storage, sums, left, panel, ahead, *counts), generate
@@ -112,10 +113,12 @@ def multiply_several(
     depth: Any,
     panels: Any,
     stride: Any,
+    pace: Any,
 ) -> Any:
     """`multiply` for panels that lie `stride` bytes apart. Each gets the next `rows` rows of sums.
 
-    `panels` is at most `MOST_PANELS`, and `rows * panels` at most `TILE_ROWS`.
+    `panels` is at most `MOST_PANELS`, and `rows * panels` at most `TILE_ROWS`. For every
+    `FULL_PACE` bytes that are read, `pace` are prefetched.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -123,7 +126,7 @@ def multiply_several(
         function = define_multiply(builder.module, storage.literal_value, MOST_PANELS)
         builder.call(function, [*pointers, *arguments[5:7], cgutils.false_bit, *arguments[7:]])
 
-    return types.void(storage, sums, left, panel, ahead, *[types.int64] * 4), generate
+    return types.void(storage, sums, left, panel, ahead, *[types.int64] * 5), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -145,17 +148,24 @@ class _Stream(NamedTuple):
 
     panel: Any
     ahead: Any
+    pace: Any
     totals: list[Any]
+
+    def prefetch(self, builder: Any, passed: Any, size: int) -> None:
+        """Goes with reading `size` bytes of the panel, after `passed` others."""
+        paced = builder.udiv(builder.mul(passed, self.pace), I64(FULL_PACE))
+        for at in range(0, size, _CACHE_LINE):
+            prefetch(builder, offset(builder, offset(builder, self.ahead, paced), at))
 
 
 def define_multiply(module: Any, storage: Storage, most_panels: int = 1) -> Any:
     """One loop for each shape, since only a fixed number of sums stays in registers."""
-    kind = ir.FunctionType(ir.VoidType(), [*[_POINTER] * 4, I64, I64, ir.IntType(1), I64, I64])
+    kind = ir.FunctionType(ir.VoidType(), [*[_POINTER] * 4, I64, I64, ir.IntType(1), *[I64] * 3])
     function = cgutils.get_or_insert_function(module, kind, f"multiply_{storage}_{most_panels}")
     if function.is_declaration:
         function.linkage = "internal"
         function.attributes.add("noinline")
-        *_, rows, _, _, panels, _ = function.args
+        rows, panels = function.args[4], function.args[7]
         builder = ir.IRBuilder(function.append_basic_block())
         end = function.append_basic_block()
         switch = builder.switch(builder.add(builder.mul(panels, I64(TILE_ROWS)), rows), end)
@@ -170,7 +180,7 @@ def define_multiply(module: Any, storage: Storage, most_panels: int = 1) -> Any:
 
 
 def _emit_tile(builder: Any, storage: Storage, rows: int, panels: int) -> None:
-    sums, left, panel, ahead, _, depth, resume, _, stride = builder.function.args
+    sums, left, panel, ahead, _, depth, resume, _, stride, pace = builder.function.args
     places = [4 * (row * SPAN + half * LANES) for row in range(rows * panels) for half in (0, 1)]
     totals = [
         cgutils.alloca_once_value(
@@ -181,7 +191,8 @@ def _emit_tile(builder: Any, storage: Storage, rows: int, panels: int) -> None:
     streams = []
     for index in range(panels):
         apart, own = builder.mul(stride, I64(index)), totals[2 * rows * index :][: 2 * rows]
-        streams.append(_Stream(offset(builder, panel, apart), offset(builder, ahead, apart), own))
+        starts = (offset(builder, start, apart) for start in (panel, ahead))
+        streams.append(_Stream(*starts, pace, own))
     if storage == "int8":
         _emit_int8_loop(builder, streams, left, depth)
     else:
@@ -198,12 +209,12 @@ def _emit_float_loop(
         span_start = builder.mul(builder.and_(loop.index, I64(-SPAN)), I64(TILE_ROWS))
         column = builder.add(span_start, builder.and_(loop.index, I64(SPAN - 1)))
         inputs = offset(builder, left, builder.mul(column, I64(4)))
-        for panel, ahead, totals in streams:
-            _prefetch_lines(builder, offset(builder, ahead, passed), _row_bytes(storage))
-            weights = _widen(builder, storage, offset(builder, panel, passed))
-            for row in range(len(totals) // 2):
+        for stream in streams:
+            stream.prefetch(builder, passed, _row_bytes(storage))
+            weights = _widen(builder, storage, offset(builder, stream.panel, passed))
+            for row in range(len(stream.totals) // 2):
                 factor = broadcast(builder, read(builder, F32, inputs, 4 * row * SPAN), LANES)
-                for weight, total in zip(weights, totals[2 * row :], strict=False):
+                for weight, total in zip(weights, stream.totals[2 * row :], strict=False):
                     builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
 
 
@@ -220,11 +231,11 @@ def _emit_int8_loop(builder: Any, streams: list[_Stream], left: Any, depth: Any)
             at = builder.add(passed, builder.mul(pair.index, I64(2 * PANEL)))
             pairs = offset(builder, inputs, builder.mul(pair.index, I64(4)))
             for stream, own in zip(streams, dots, strict=True):
-                prefetch(builder, offset(builder, stream.ahead, at))
+                stream.prefetch(builder, at, 2 * PANEL)
                 _emit_int8_pair(builder, own, pairs, offset(builder, stream.panel, at))
         at = builder.add(passed, I64(SPAN * PANEL))
         for stream, own in zip(streams, dots, strict=True):
-            prefetch(builder, offset(builder, stream.ahead, at))
+            stream.prefetch(builder, at, 2 * PANEL)
             scales = _widen(builder, "bfloat16", offset(builder, stream.panel, at))
             for index, (dot, total) in enumerate(zip(own, stream.totals, strict=True)):
                 exact = builder.sitofp(builder.load(dot), _FLOATS)
@@ -279,11 +290,6 @@ def _int8_weight(builder: Any, panel: Any, index: Any, column: Any) -> Any:
 def _pick(builder: Any, halves: list[Any], column: Any) -> Any:
     half = builder.select(builder.icmp_signed("<", column, I64(LANES)), *halves)
     return builder.extract_element(half, builder.and_(column, I64(LANES - 1)))
-
-
-def _prefetch_lines(builder: Any, start: Any, size: int) -> None:
-    for at in range(0, size, _CACHE_LINE):
-        prefetch(builder, offset(builder, start, at))
 
 
 def _row_bytes(storage: Storage) -> int:
