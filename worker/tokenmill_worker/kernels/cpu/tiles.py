@@ -191,8 +191,8 @@ def _emit_tile(builder: Any, storage: Storage, rows: int, panels: int) -> None:
     streams = []
     for index in range(panels):
         apart, own = builder.mul(stride, I64(index)), totals[2 * rows * index :][: 2 * rows]
-        starts = (offset(builder, start, apart) for start in (panel, ahead))
-        streams.append(_Stream(*starts, pace, own))
+        start, fetched = offset(builder, panel, apart), offset(builder, ahead, apart)
+        streams.append(_Stream(start, fetched, pace, own))
     if storage == "int8":
         _emit_int8_loop(builder, streams, left, depth)
     else:
