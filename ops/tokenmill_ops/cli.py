@@ -1,5 +1,6 @@
 """The `tokenmill` program. A command is a module in `commands/` and an entry in `COMMANDS`."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -33,6 +34,8 @@ COMMANDS: tuple[Callable[..., None], ...] = (
 
 
 def main() -> None:
+    # At the default of 700, collections take a sixth of a worker's start.
+    gc.set_threshold(50_000)
     try:
         build_app()(prog_name="tokenmill")
     except StartupError as error:

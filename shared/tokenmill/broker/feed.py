@@ -14,8 +14,8 @@ from tokenmill.jobs import Status
 # A reader that falls further behind than this keeps nothing, and catches up from the log.
 _MAX_BUFFERED_BYTES = 64 * 1024
 # A lost message may have been the last, so silence is checked against the log: soon, then seldom.
-_FIRST_CHECK_TICKS = round(1 / TICK_SECONDS)
-_LATER_CHECK_TICKS = round(5 / TICK_SECONDS)
+_SECOND_TICKS = round(1 / TICK_SECONDS)
+_FIRST_CHECK_TICKS, _LATER_CHECK_TICKS = _SECOND_TICKS, 5 * _SECOND_TICKS
 _LONGEST_OUTAGE_SECONDS = 600
 _STORE_AWAY = Ended(Status.FAILED, "store_unavailable", "The store has been away for ten minutes.")
 
@@ -24,7 +24,7 @@ class Feed:
     """A context manager, and an async iterator over runs of a job's events from the first on.
 
     It stops after `Ended`. While nothing happens, the store's absence included, it yields an empty
-    run every tick, so that its reader can keep time.
+    run at least once a second, so that its reader can keep time.
     """
 
     def __init__(self, store: Store, subscriber: Subscriber, pool: str, job_id: str) -> None:
@@ -75,7 +75,7 @@ class Feed:
         self._quiet_ticks += 1
         if self._quiet_ticks % _LATER_CHECK_TICKS == _FIRST_CHECK_TICKS:
             self._is_behind = True
-        if self._quiet_ticks > 1:
+        if 1 < self._quiet_ticks < _SECOND_TICKS or self._quiet_ticks % _SECOND_TICKS == 0:
             self._wake()
 
     def _take_messages(self) -> list[Event]:
