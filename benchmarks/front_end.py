@@ -58,17 +58,22 @@ def streaming() -> None:
         fleet.start_worker(max_batch=_STREAMS, max_step_tokens=4096, kv_cache_tokens=2**18)
         wait_for(partial(_listens, bare_port))
         store = psutil.Process(fleet.store.process.pid)
+        step_seconds = _STREAMS / _stream_rates(port, api)["wall"]
         results = in_turns(
             {
-                "Bare FastAPI": partial(_stream_rates, bare_port, bare_api, None),
                 "tokenmill": partial(_stream_rates, port, api, store),
-            }
+                "Bare, at that pace": partial(
+                    _stream_rates, bare_port, bare_api, query=f"?step_seconds={step_seconds}"
+                ),
+                "Bare, flat out": partial(_stream_rates, bare_port, bare_api),
+            },
+            rounds=5,
         )
-    bare_rate = results["Bare FastAPI"]["core"]
+    ours = results["tokenmill"]["core"]
     print_table(
-        ("", "Tokens a core-second", "Ratio", "Tokens a second", "Tokens a store core-second"),
+        ("", "Tokens a core-second", "tokenmill's share", "Tokens a second", "A store core-second"),
         (
-            (name, each["core"], each["core"] / bare_rate, each["wall"], each.get("store", "-"))
+            (name, each["core"], ours / each["core"], each["wall"], each.get("store", "-"))
             for name, each in results.items()
         ),
     )
@@ -139,21 +144,23 @@ def _listens(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-async def _open(port: int, count: int, tokens: int) -> list[_Stream]:
+async def _open(port: int, count: int, tokens: int, query: str = "") -> list[_Stream]:
     streams = []
     for number in range(count):
         body = {"prompt": [1000 + number], "max_tokens": tokens, "temperature": 0, "stream": True}
         content = json.dumps(body)
-        head = "POST /v1/completions HTTP/1.1\r\nhost: bench\r\nconnection: close\r\n"
+        head = f"POST /v1/completions{query} HTTP/1.1\r\nhost: bench\r\nconnection: close\r\n"
         request = f"{head}content-length: {len(content)}\r\n\r\n{content}".encode()
         connect = asyncio.get_running_loop().create_connection
         streams.append((await connect(partial(_Stream, request), "127.0.0.1", port))[1])
     return streams
 
 
-def _stream_rates(port: int, server: psutil.Process, store: psutil.Process | None) -> Figures:
+def _stream_rates(
+    port: int, server: psutil.Process, store: psutil.Process | None = None, query: str = ""
+) -> Figures:
     async def stream_all() -> int:
-        streams = await _open(port, _STREAMS, _TOKENS)
+        streams = await _open(port, _STREAMS, _TOKENS, query)
         await asyncio.gather(*(stream.closed for stream in streams))
         if not all(stream.is_whole for stream in streams):
             raise RuntimeError("a stream was cut short")
