@@ -51,10 +51,8 @@ class Dispatcher:
         while True:
             self._has_news.clear()
             seconds = POLL_SECONDS
-            try:
+            with suppress(StoreUnavailable):
                 seconds = min(seconds, await self._dispatch())
-            except StoreUnavailable:
-                pass
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await self._has_news.wait()
