@@ -5,7 +5,16 @@ import inspect
 import os
 from pathlib import Path
 
-from benchmarks import batch_scale, front_end, latency, memory, overheads, roofline, throughput
+from benchmarks import (
+    batch_scale,
+    front_end,
+    latency,
+    memory,
+    overheads,
+    roofline,
+    store,
+    throughput,
+)
 
 BENCHMARKS = {
     function.__name__: function
@@ -13,7 +22,7 @@ BENCHMARKS = {
         *(throughput.standard, throughput.general, roofline.roofline),
         *(overheads.logprobs, overheads.queue, overheads.speculation),
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
-        *(front_end.streaming, front_end.open_streams, front_end.backlog),
+        *(front_end.streaming, front_end.open_streams, store.store_load, store.backlog),
         *(memory.memory, batch_scale.batch_scale),
     )
 }

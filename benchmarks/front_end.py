@@ -1,10 +1,9 @@
-"""What one front end and one store can carry. The workers' model is scripted."""
+"""What one front end can carry. The workers' model is scripted."""
 
 import asyncio
 import json
 import resource
 import socket
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,16 +15,12 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks.product import python
+from benchmarks.product import cpu_seconds, python
 from benchmarks.turns import Figures, in_turns, print_table
 from tests.support import MODEL
 from tests.support.fleet import Fleet
 from tests.support.waiting import free_port, wait_for
-from tokenmill.broker.producer import Producer, Terms
-from tokenmill.broker.store import Store
 from tokenmill.catalog import open_model
-from tokenmill.jobs import Job, Lane, new_job_id
-from tokenmill.params import SamplingParams
 
 _STREAMS, _TOKENS = 500, 200
 
@@ -86,9 +81,9 @@ def open_streams(count: int = 2000) -> None:
         idle_bytes = api.memory_info().rss
         streams = await _open(port, count, tokens=16)
         await asyncio.to_thread(wait_for, lambda: fleet.unfinished() == count)
-        before = _cpu_seconds(api)
+        before = cpu_seconds(api)
         await asyncio.sleep(10)
-        busy, grown = (_cpu_seconds(api) - before) / 10, api.memory_info().rss - idle_bytes
+        busy, grown = (cpu_seconds(api) - before) / 10, api.memory_info().rss - idle_bytes
         await asyncio.to_thread(fleet.start_worker, max_batch=256, max_step_tokens=4096)
         await asyncio.gather(*(stream.closed for stream in streams))
         whole = sum(stream.is_whole and stream.frames >= 2 for stream in streams)
@@ -97,26 +92,6 @@ def open_streams(count: int = 2000) -> None:
     with _fleet() as (fleet, api, port):
         row = uvloop.run(hold())
     print_table(("Open streams", "Completed", "KiB a stream", "Core use while waiting"), [row])
-
-
-def backlog() -> None:
-    """Submitting and polling, behind 10,000 and 100,000 queued jobs."""
-    card = open_model(MODEL)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Fleet(Path(folder, "small"), card) as small,
-        Fleet(Path(folder, "large"), card) as large,
-    ):
-        fleets = {"10,000": small, "100,000": large}
-        for name, fleet in fleets.items():
-            fleet.start_api()
-            uvloop.run(_fill(fleet, card.fingerprint, int(name.replace(",", ""))))
-        results = in_turns({name: partial(_submit_and_poll, each) for name, each in fleets.items()})
-    rows = [(name, *figures.values()) for name, figures in results.items()]
-    ratios = [results["100,000"][key] / figure for key, figure in results["10,000"].items()]
-    print_table(
-        ("Backlog", "Submit, ms", "Poll, ms", "Store KiB a job"), [*rows, ("Ratio", *ratios)]
-    )
 
 
 @contextmanager
@@ -167,43 +142,9 @@ def _stream_rates(
         # A token that holds half a character sends no frame, and so is not counted.
         return sum(min(stream.frames, _TOKENS) for stream in streams)
 
-    clocks = {"wall": time.perf_counter, "core": partial(_cpu_seconds, server)}
+    clocks = {"wall": time.perf_counter, "core": partial(cpu_seconds, server)}
     if store:
-        clocks["store"] = partial(_cpu_seconds, store)
+        clocks["store"] = partial(cpu_seconds, store)
     before = {name: clock() for name, clock in clocks.items()}
     tokens = uvloop.run(stream_all())
     return {name: tokens / (clock() - before[name]) for name, clock in clocks.items()}
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return float(times.user + times.system)
-
-
-async def _fill(fleet: Fleet, fingerprint: str, count: int) -> None:
-    async def submit_some(count: int) -> None:
-        for _ in range(count):
-            job = Job(
-                id=new_job_id(fleet.pool),
-                prompts=[list(range(1000, 1128))],
-                params=SamplingParams(max_tokens=64, seed=0),
-                fingerprint=fingerprint,
-                lane=Lane.BACKGROUND,
-            )
-            await Producer(store, fleet.pool).submit(job, Terms())
-
-    async with Store(fleet.redis_url) as store:
-        await asyncio.gather(*(submit_some(count // 25) for _ in range(25)))
-
-
-def _submit_and_poll(fleet: Fleet) -> Figures:
-    submits, polls = [], []
-    for _ in range(200):
-        started = time.perf_counter()
-        job_id = fleet.submit({"prompt": "Hello"})
-        submitted = time.perf_counter()
-        fleet.job(job_id)
-        submits.append(1000 * (submitted - started))
-        polls.append(1000 * (time.perf_counter() - submitted))
-    kib = fleet.store.client.info("memory")["used_memory"] / fleet.unfinished() / 1024
-    return {"submit": statistics.median(submits), "poll": statistics.median(polls), "memory": kib}

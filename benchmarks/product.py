@@ -77,3 +77,8 @@ def measure(url: object, load: Load, workload: Workload = STANDARD, warm_up: int
         "gap": run.token_gap_ms.p50 or 0.0,
         "slow gap": run.token_gap_ms.p99 or 0.0,
     }
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)

@@ -1,0 +1,103 @@
+"""What requests cost the store. The workers' model is scripted."""
+
+import asyncio
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks.product import STANDARD, cpu_seconds, measure
+from benchmarks.turns import Figures, in_turns, print_table
+from tests.support import MODEL
+from tests.support.fleet import Fleet
+from tokenmill.broker.producer import Producer, Terms
+from tokenmill.broker.store import Store
+from tokenmill.catalog import open_model
+from tokenmill.jobs import Job, Lane, new_job_id
+from tokenmill.params import SamplingParams
+from tokenmill_ops.bench.workload import Clients
+
+# Without a pause, several steps would share one script, and the store would look cheaper.
+_STEP_SECONDS = 0.02
+_IDLE_SECONDS = 30
+
+
+def store_load() -> None:
+    """The store's time and memory for streamed requests, from a worker whose steps take 20 ms."""
+    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), open_model(MODEL)) as fleet:
+        fleet.start_api()
+        fleet.start_worker(step_seconds=_STEP_SECONDS, max_batch=128, max_step_tokens=4096)
+        store = psutil.Process(fleet.store.process.pid)
+        before = cpu_seconds(store)
+        time.sleep(_IDLE_SECONDS)
+        print(f"Idle: {(cpu_seconds(store) - before) / _IDLE_SECONDS:.2%} of a core\n")
+        loads = (Clients(count, requests=4 * count) for count in (8, 32, 128))
+        results = in_turns({str(each.count): partial(_cost, fleet, store, each) for each in loads})
+    rows = ((name, *figures.values()) for name, figures in results.items())
+    print_table(("Clients", "Output tokens a core-second", "KiB an ended job"), rows)
+
+
+def backlog() -> None:
+    """Submitting and polling, behind 10,000 and 100,000 queued jobs."""
+    card = open_model(MODEL)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Fleet(Path(folder, "small"), card) as small,
+        Fleet(Path(folder, "large"), card) as large,
+    ):
+        fleets = {"10,000": small, "100,000": large}
+        for name, fleet in fleets.items():
+            fleet.start_api()
+            uvloop.run(_fill(fleet, card.fingerprint, int(name.replace(",", ""))))
+        results = in_turns({name: partial(_submit_and_poll, each) for name, each in fleets.items()})
+    rows = [(name, *figures.values()) for name, figures in results.items()]
+    ratios = [results["100,000"][key] / figure for key, figure in results["10,000"].items()]
+    print_table(
+        ("Backlog", "Submit, ms", "Poll, ms", "Store KiB a job"), [*rows, ("Ratio", *ratios)]
+    )
+
+
+def _cost(fleet: Fleet, store: psutil.Process, load: Clients) -> Figures:
+    seconds, kib = cpu_seconds(store), _used_kib(fleet)
+    measure(fleet.api.url, load, warm_up=0)
+    return {
+        "rate": load.num_requests * STANDARD.output_tokens / (cpu_seconds(store) - seconds),
+        "memory": (_used_kib(fleet) - kib) / load.num_requests,
+    }
+
+
+def _used_kib(fleet: Fleet) -> float:
+    return float(fleet.store.client.info("memory")["used_memory"]) / 1024
+
+
+async def _fill(fleet: Fleet, fingerprint: str, count: int) -> None:
+    async def submit_some(count: int) -> None:
+        for _ in range(count):
+            job = Job(
+                id=new_job_id(fleet.pool),
+                prompts=[list(range(1000, 1128))],
+                params=SamplingParams(max_tokens=64, seed=0),
+                fingerprint=fingerprint,
+                lane=Lane.BACKGROUND,
+            )
+            await Producer(store, fleet.pool).submit(job, Terms())
+
+    async with Store(fleet.redis_url) as store:
+        await asyncio.gather(*(submit_some(count // 25) for _ in range(25)))
+
+
+def _submit_and_poll(fleet: Fleet) -> Figures:
+    submits, polls = [], []
+    for _ in range(200):
+        started = time.perf_counter()
+        job_id = fleet.submit({"prompt": "Hello"})
+        submitted = time.perf_counter()
+        fleet.job(job_id)
+        submits.append(1000 * (submitted - started))
+        polls.append(1000 * (time.perf_counter() - submitted))
+    kib = _used_kib(fleet) / fleet.unfinished()
+    return {"submit": statistics.median(submits), "poll": statistics.median(polls), "memory": kib}
