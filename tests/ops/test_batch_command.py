@@ -1,5 +1,6 @@
 """`tokenmill batch` as a user runs it."""
 
+import hashlib
 import io
 import json
 import re
@@ -9,7 +10,7 @@ import subprocess
 import pytest
 from rich.console import Console
 
-from tests.api.batches.rig import COMPLETIONS, jsonl, row, start_chores, text_of
+from tests.api.batches.rig import CHAT, COMPLETIONS, jsonl, row, start_chores, text_of
 from tests.ops.serving import TOKENMILL, environment
 from tests.support.fleet import Fleet
 from tests.support.waiting import free_port
@@ -104,6 +105,15 @@ def test_another_key_does_not_cost_the_way_back_to_a_batch(mill, tmp_path, monke
         run(mill.api.url, tmp_path, jsonl([row("a")]), key="other-key")
     assert run(mill.api.url, tmp_path, jsonl([row("a")])) == 0
     assert f"Reattached to {batch_id}" in capsys.readouterr().err
+
+
+def test_a_bookmark_that_names_no_caller_opens(mill, tmp_path, capsys):
+    content = jsonl([row("a")])
+    digest = f"{hashlib.sha256(content).hexdigest()} {CHAT}"
+    mark = {"version": 1, "digest": digest, "key": "0" * 32, "batch_id": "batch_gone"}
+    (tmp_path / "out.jsonl.batch").write_text(json.dumps(mark))
+    assert run(mill.api.url, tmp_path, content) == 0
+    assert "no longer has batch_gone" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("suffix", [".tmp", ".batch", ".batch.tmp"])

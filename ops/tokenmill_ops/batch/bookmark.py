@@ -12,7 +12,7 @@ class Bookmark(msgspec.Struct, kw_only=True):
     version: int = 1
     digest: str
     """Of the input and the endpoint."""
-    caller: str
+    caller: str | None = None
     """A batch that another caller cannot see may be running all the same."""
     key: str = msgspec.field(default_factory=lambda: secrets.token_hex(16))
     """Saved before anything is sent, so that even a run that saw no reply can be resumed."""

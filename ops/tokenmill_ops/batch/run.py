@@ -100,7 +100,7 @@ class _Run:
         return 0 if is_whole else FAILED
 
     def _give_up_on(self, mark: Bookmark) -> None:
-        if mark.batch_id and mark.caller != self.client.caller:
+        if mark.batch_id and mark.caller not in (None, self.client.caller):
             raise StartupError(
                 f"{mark.batch_id} was created with another URL or key. Use those to reattach, "
                 f"or delete {self.bookmark_path} to start a new batch"
