@@ -14,7 +14,7 @@ from tokenmill_worker.kernels.cpu.tiles import (
     SPAN,
     TILE_ROWS,
     Storage,
-    multiply_several,
+    multiply,
     panel_weight,
     whole_spans,
 )
@@ -72,8 +72,18 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
                     left = advance(given.tiles, row * whole_spans(depth))
                     lead, pace = _plan_prefetch(size, row - start, end - start, item == first)
                     ahead = advance(panel, lead // runs)
-                    multiply_several(
-                        storage, scratch, left, panel, ahead, count, depth, runs, stride, pace
+                    multiply(
+                        storage,
+                        scratch,
+                        left,
+                        panel,
+                        ahead,
+                        count,
+                        depth,
+                        False,
+                        runs,
+                        stride,
+                        pace,
                     )
                     for run in range(runs):
                         for within in range(count):

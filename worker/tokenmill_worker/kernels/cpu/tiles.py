@@ -86,47 +86,25 @@ def multiply(
     rows: Any,
     depth: Any,
     resume: Any,
+    panels: Any = 1,
+    stride: Any = 0,
+    pace: Any = FULL_PACE,
 ) -> Any:
     """sums[:rows, :PANEL] = left[:rows, :depth] @ panel[:depth], plus its old value if `resume`.
 
-    As many bytes as are read from `panel` are prefetched from `ahead`.
+    Further panels lie `stride` bytes apart, and each gets the next `rows` rows of sums. `panels`
+    is at most `MOST_PANELS`, and `rows * panels` at most `TILE_ROWS`. For every `FULL_PACE` bytes
+    that are read from `panel`, `pace` are prefetched from `ahead`.
     """
+    most_panels = 1 if panels == 1 else MOST_PANELS  # the default needs fewer loops compiled
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
-        function = define_multiply(builder.module, storage.literal_value)
-        builder.call(function, [*pointers, *arguments[5:], I64(1), I64(0), I64(FULL_PACE)])
+        function = define_multiply(builder.module, storage.literal_value, most_panels)
+        builder.call(function, [*pointers, *arguments[5:]])
 
-    counts = types.int64, types.int64, types.boolean
+    counts = types.int64, types.int64, types.boolean, *[types.int64] * 3
     return types.void(storage, sums, left, panel, ahead, *counts), generate
-
-
-@intrinsic(prefer_literal=True)
-def multiply_several(
-    typing: Any,
-    storage: Any,
-    sums: Any,
-    left: Any,
-    panel: Any,
-    ahead: Any,
-    rows: Any,
-    depth: Any,
-    panels: Any,
-    stride: Any,
-    pace: Any,
-) -> Any:
-    """`multiply` for panels that lie `stride` bytes apart. Each gets the next `rows` rows of sums.
-
-    `panels` is at most `MOST_PANELS`, and `rows * panels` at most `TILE_ROWS`. For every
-    `FULL_PACE` bytes that are read, `pace` are prefetched.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [builder.bitcast(pointer, _POINTER) for pointer in arguments[1:5]]
-        function = define_multiply(builder.module, storage.literal_value, MOST_PANELS)
-        builder.call(function, [*pointers, *arguments[5:7], cgutils.false_bit, *arguments[7:]])
-
-    return types.void(storage, sums, left, panel, ahead, *[types.int64] * 5), generate
 
 
 @intrinsic(prefer_literal=True)
