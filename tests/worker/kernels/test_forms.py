@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +16,13 @@ TARGETS = {
     "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"},
     "portable": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
 }
-COMPILE_FOR_ARM = """
+COMPILE_TILES = """
+import sys
 from llvmlite import binding, ir
 from tokenmill_worker.kernels.cpu import processor
 
-triple = "aarch64-unknown-linux-gnu"
-processor.FORM = processor.choose_form(triple, "")
+triple, features = sys.argv[1:]
+processor.FORM = processor.choose_form(triple, features)
 from tokenmill_worker.kernels.cpu.tiles import MOST_PANELS, define_multiply
 
 module = ir.Module()
@@ -29,9 +31,11 @@ for storage in ("float32", "float16", "bfloat16", "int8"):
     define_multiply(module, storage, MOST_PANELS).linkage = "external"
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
-machine = binding.Target.from_triple(triple).create_target_machine(opt=3)
+machine = binding.Target.from_triple(triple).create_target_machine(features=features, opt=3)
 parsed = binding.parse_assembly(str(module))
 parsed.verify()
+passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+passes.getModulePassManager().run(parsed, passes)
 print(machine.emit_assembly(parsed))
 """
 
@@ -74,6 +78,13 @@ def test_a_lesser_form_matches_the_twins_and_is_invariant(form):
 
 
 def test_the_tiles_compile_to_neon():
-    assembly = run_python("-c", COMPILE_FOR_ARM)
+    assembly = run_python("-c", COMPILE_TILES, "aarch64-unknown-linux-gnu", "")
     for instruction in ("fmla", "fcvtl", "smull", "prfm"):
         assert instruction in assembly
+
+
+def test_the_tiles_compile_to_avx512_with_vnni():
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vnni"
+    assembly = run_python("-c", COMPILE_TILES, "x86_64-unknown-linux-gnu", features)
+    for instruction in ("vfmadd", "vcvtph2ps", "vpdpwssd"):
+        assert re.search(rf"{instruction}.*%zmm", assembly)
