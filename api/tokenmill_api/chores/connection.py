@@ -1,17 +1,16 @@
 """rq's connection. It is blocking, and it cannot be to a cluster, where rq's keys would scatter."""
 
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from redis import Redis, RedisError, Sentinel
 from redis.connection import parse_url
 
-from tokenmill.broker.address import public_url
+from tokenmill.broker.address import public_url, sentinel_group
 from tokenmill.errors import StartupError
 
 _CONNECT_SECONDS = 2
 _REPLY_SECONDS = 15
-_SENTINEL_PORT = 26379
 # Each of rq's workers holds one while it waits.
 _MAX_CONNECTIONS = 10_000
 
@@ -48,18 +47,18 @@ def _create(url: str) -> Redis:
 
 def _through_sentinel(url: str, scheme: str, options: dict[str, Any]) -> Redis:
     parts = urlsplit(url)
-    credentials, _, hosts = parts.netloc.rpartition("@")
+    credentials = parts.netloc.rpartition("@")[0]
+    # The blocking client's parser knows options that the async one does not.
     options = options | parse_url(f"{scheme}://{credentials}@?{parts.query}")
     if options.pop("connection_class", None):
         options["ssl"] = True
     login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    addresses, service, database = sentinel_group(url)
     sentinel = Sentinel(
-        [(each.hostname or "localhost", each.port or _SENTINEL_PORT) for each in addresses],
+        addresses,
         sentinel_kwargs=options | login | {"socket_timeout": _CONNECT_SECONDS, "retry": None},
     )
-    service, _, database = parts.path.strip("/").partition("/")
-    master: Redis = sentinel.master_for(unquote(service), db=int(database or 0), **options)
+    master: Redis = sentinel.master_for(service, db=database, **options)
     return master
 
 

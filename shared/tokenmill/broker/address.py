@@ -55,14 +55,20 @@ def create_client(url: str) -> Client:
         ) from None
 
 
-def _sentinel_client(url: str, options: dict[str, Any]) -> Redis:
+def sentinel_group(url: str) -> tuple[list[tuple[str, int]], str, int]:
+    """The sentinels' addresses, the service's name and the database's number."""
     service, _, database = urlsplit(url).path.strip("/").partition("/")
+    return _addresses(url, _SENTINEL_PORT), unquote(service), int(database or 0)
+
+
+def _sentinel_client(url: str, options: dict[str, Any]) -> Redis:
+    addresses, service, database = sentinel_group(url)
     if not service:
         raise ValueError("no service name")
     login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     sentinel_options = options | login | {"socket_timeout": _CONNECT_SECONDS}
-    sentinel = Sentinel(_addresses(url, _SENTINEL_PORT), sentinel_kwargs=sentinel_options)
-    client: Redis = sentinel.master_for(unquote(service), db=int(database or 0), **options)
+    sentinel = Sentinel(addresses, sentinel_kwargs=sentinel_options)
+    client: Redis = sentinel.master_for(service, db=database, **options)
     return client
 
 
