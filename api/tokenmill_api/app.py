@@ -12,21 +12,21 @@ from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.plugins import load_plugins
 from tokenmill.settings import ApiSettings
-from tokenmill_api.auth import Authentication, Keys
-from tokenmill_api.batches.files import Files
-from tokenmill_api.batches.ledger import Ledger
-from tokenmill_api.batches.storage import Storage
-from tokenmill_api.chores.destinations import parse_destinations
-from tokenmill_api.chores.outboxes import Outboxes
-from tokenmill_api.context import FrontEnd
-from tokenmill_api.errors import install_error_handlers
-from tokenmill_api.observe import observe
-from tokenmill_api.openapi import finish_document
-from tokenmill_api.pools import Pools
-from tokenmill_api.quotas import Quotas
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.files.transfers import Files
+from tokenmill_api.http.auth import Authentication, Keys
+from tokenmill_api.http.context import FrontEnd
+from tokenmill_api.http.errors import install_error_handlers
+from tokenmill_api.http.openapi import finish_document
+from tokenmill_api.jobs.pools import Pools
+from tokenmill_api.jobs.quotas import Quotas
+from tokenmill_api.jobs.submit import Policy, Submitter
+from tokenmill_api.ledger.ledger import Ledger
+from tokenmill_api.prompting.served import ServedModel
 from tokenmill_api.routes import batches, files, generate, jobs, responses, system, tokenize
-from tokenmill_api.served import ServedModel
-from tokenmill_api.submit import Policy, Submitter
+from tokenmill_api.telemetry.observe import observe
+from tokenmill_api.webhooks.destinations import parse_destinations
+from tokenmill_api.webhooks.outboxes import Outboxes
 
 
 def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[ServedModel]:

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import MODEL
 from tokenmill.errors import StartupError
-from tokenmill_api.auth import Keys
-from tokenmill_api.quotas import Quotas
+from tokenmill_api.http.auth import Keys
+from tokenmill_api.jobs.quotas import Quotas
 
 KEYS = ["red:k1", "red:k:2", "blue:k3"]
 

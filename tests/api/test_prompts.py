@@ -20,7 +20,7 @@ from tests.api.dialects.rig import (
     variant,
 )
 from tokenmill.errors import RequestError
-from tokenmill_api.prompts import PromptEncoder
+from tokenmill_api.prompting.prompts import PromptEncoder
 
 BOS = 1
 TALK = [

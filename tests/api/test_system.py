@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import MODEL
 from tokenmill import __version__
-from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.dialects.registry import DIALECTS
 from tokenmill_api.limits import MAX_BODY_BYTES
 
 SNAPSHOT = Path(__file__).with_name("surface.json")

@@ -20,7 +20,7 @@ from tests.support.fleet import Fleet
 from tests.support.scripted import NAN, script_text
 from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
-from tokenmill_api.chores.destinations import parse_destinations
+from tokenmill_api.webhooks.destinations import parse_destinations
 
 SECRET = "whsec_" + base64.b64encode(b"a secret for the tests").decode()
 TENANTS = ("early", "good", "flaky", "stalled", "unhooked")

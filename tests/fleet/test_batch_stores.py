@@ -22,8 +22,8 @@ from tests.support.redis_server import RedisServer
 from tests.support.replication import Cluster, SentinelGroup
 from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
-from tokenmill_api.batches.storage import Storage
 from tokenmill_api.chores.connection import connect
+from tokenmill_api.files.storage import Storage
 
 FILES_URL = "s3://mill/some prefix"
 

@@ -6,7 +6,7 @@ import signal
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["__main__", "tokenmill_api.server", "tokenmill_worker.main", "tests.support.scripted"]
+    ["__main__", "tokenmill_api.main", "tokenmill_worker.main", "tests.support.scripted"]
 )
 
 
@@ -55,7 +55,7 @@ def _run(log_path, target, arguments):
 
 
 def run_api(settings):
-    from tokenmill_api.server import run
+    from tokenmill_api.main import run
 
     run(settings)
 

@@ -1,1 +1,1 @@
-"""Files and batches: their records in Redis, their bytes in storage, and each stage of a batch."""
+"""The stages of a batch: validating its file, feeding its rows and assembling the results."""

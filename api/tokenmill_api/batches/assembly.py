@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from tokenmill_api.batches.agenda import LeaseLost, Turn
-from tokenmill_api.batches.ledger import Change, Checkpoint, Ledger
-from tokenmill_api.batches.records import Batch, BatchStatus, NewRecord, new_file
 from tokenmill_api.batches.scratch import read_results, split_row, temporary_database
-from tokenmill_api.batches.storage import Storage, new_file_path
+from tokenmill_api.files.storage import Storage, new_file_path
+from tokenmill_api.ledger.agenda import LeaseLost, Turn
+from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
+from tokenmill_api.ledger.records import Batch, BatchStatus, NewRecord, new_file
 
 _RESULTS = "CREATE TABLE results (row INTEGER PRIMARY KEY, is_success INTEGER, fields BLOB)"
 _NOT_RUN = {

@@ -18,14 +18,14 @@ import msgspec
 from tokenmill.broker.producer import EndedJob, Producer, Terms
 from tokenmill.broker.store import Store, StoreFull
 from tokenmill.jobs import Job
-from tokenmill_api.batches.agenda import Chore, LeaseLost, Turn
-from tokenmill_api.batches.ledger import Change, Checkpoint, Ledger, Progress, Row
-from tokenmill_api.batches.records import Batch, BatchStatus
 from tokenmill_api.batches.rows import RowReader, job_id_for, render
 from tokenmill_api.batches.scratch import Result, scratch_path, split_row, write_part
-from tokenmill_api.batches.storage import Storage
-from tokenmill_api.pools import Pool, Pools
-from tokenmill_api.replies import Reply
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.jobs.pools import Pool, Pools
+from tokenmill_api.jobs.replies import Reply
+from tokenmill_api.ledger.agenda import Chore, LeaseLost, Turn
+from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger, Progress, Row
+from tokenmill_api.ledger.records import Batch, BatchStatus
 
 _LEAST_WINDOW, _ROWS_PER_PLACE = 1024, 4
 # A tenant's batches divide one window between them, down to this.

@@ -12,15 +12,15 @@ from tokenmill.broker.producer import EndedJob
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Lane, Status
-from tokenmill_api.batches.records import Batch
 from tokenmill_api.batches.scratch import Result
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.errors import ending_error
-from tokenmill_api.history import load_history
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.http.errors import ending_error
+from tokenmill_api.jobs.history import load_history
+from tokenmill_api.jobs.pools import Pool, Pools
+from tokenmill_api.jobs.replies import Reply
+from tokenmill_api.jobs.submit import Submission, make_job
+from tokenmill_api.ledger.records import Batch
 from tokenmill_api.limits import decode_json
-from tokenmill_api.pools import Pool, Pools
-from tokenmill_api.replies import Reply
-from tokenmill_api.submit import Submission, make_job
 
 logger = logging.getLogger(__name__)
 

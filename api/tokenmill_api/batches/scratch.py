@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from tokenmill_api.batches.records import Batch
-from tokenmill_api.batches.storage import Storage
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.ledger.records import Batch
 
 
 class Result(NamedTuple):

@@ -8,12 +8,12 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from tokenmill_api.batches.agenda import Chore, LeaseLost, Turn
-from tokenmill_api.batches.ledger import Change, Checkpoint, Ledger
 from tokenmill_api.batches.lines import Fault, Line, endpoint_of, read_lines
-from tokenmill_api.batches.records import Batch, BatchStatus, File
 from tokenmill_api.batches.scratch import encode_row, scratch_path, temporary_database
-from tokenmill_api.batches.storage import Storage
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.ledger.agenda import Chore, LeaseLost, Turn
+from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
+from tokenmill_api.ledger.records import Batch, BatchStatus, File
 
 MAX_ROWS = 1_000_000
 MAX_FAULTS = 100

@@ -14,7 +14,7 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
 
-from tokenmill_api.batches.agenda import Chore, Turn
+from tokenmill_api.ledger.agenda import Chore, Turn
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from redis import Redis, RedisError
 
 from tokenmill.broker.store import StoreUnavailable
-from tokenmill_api.batches.agenda import LEASE_SECONDS, Agenda, Chore, LeaseLost, Turn
 from tokenmill_api.chores.crew import Crew
+from tokenmill_api.ledger.agenda import LEASE_SECONDS, Agenda, Chore, LeaseLost, Turn
 
 logger = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from tokenmill_api.batches.agenda import Chore, Turn
 from tokenmill_api.batches.assembly import assemble
 from tokenmill_api.batches.feeding import Feeder
-from tokenmill_api.batches.ledger import Ledger
 from tokenmill_api.batches.lines import Fault
-from tokenmill_api.batches.storage import Storage
 from tokenmill_api.batches.validation import fail, validate
 from tokenmill_api.chores.dispatcher import Duty
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.ledger.agenda import Chore, Turn
+from tokenmill_api.ledger.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 

@@ -14,18 +14,18 @@ from tokenmill.broker.store import Store, StoreUnavailable, check_store
 from tokenmill.logs import configure_logging
 from tokenmill.settings import ChoresSettings
 from tokenmill_api.app import open_models
-from tokenmill_api.batches.agenda import Agenda, Chore
 from tokenmill_api.batches.feeding import Feeder
-from tokenmill_api.batches.ledger import Ledger
-from tokenmill_api.batches.storage import Storage
 from tokenmill_api.chores.connection import connect
-from tokenmill_api.chores.destinations import Destination, parse_destinations
 from tokenmill_api.chores.dispatcher import POLL_SECONDS, Dispatcher, Duty
 from tokenmill_api.chores.duties import ledger_duties
-from tokenmill_api.chores.outboxes import Outboxes
-from tokenmill_api.chores.webhooks import Webhooks, open_session
-from tokenmill_api.pools import Pools
-from tokenmill_api.served import ServedModel
+from tokenmill_api.files.storage import Storage
+from tokenmill_api.jobs.pools import Pools
+from tokenmill_api.ledger.agenda import Agenda, Chore
+from tokenmill_api.ledger.ledger import Ledger
+from tokenmill_api.prompting.served import ServedModel
+from tokenmill_api.webhooks.delivery import Webhooks, open_session
+from tokenmill_api.webhooks.destinations import Destination, parse_destinations
+from tokenmill_api.webhooks.outboxes import Outboxes
 
 logger = logging.getLogger(__name__)
 

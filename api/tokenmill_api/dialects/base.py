@@ -13,10 +13,10 @@ from tokenmill.errors import RequestError
 from tokenmill.jobs import Job
 from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api.dialects.fields import SharedFields
+from tokenmill_api.dialects.openai.fields import SharedFields
 from tokenmill_api.dialects.rendering import Renderer, View
 from tokenmill_api.limits import MAX_CHOICES, MAX_REPEATED_VALUES
-from tokenmill_api.served import ServedModel
+from tokenmill_api.prompting.served import ServedModel
 
 __all__ = ["Dialect", "Length", "Prepared", "Renderer", "Request"]
 

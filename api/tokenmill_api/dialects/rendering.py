@@ -10,7 +10,7 @@ from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api.dialects.logprobs import LogprobWriter
+from tokenmill_api.dialects.openai.logprobs import LogprobWriter
 from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1

@@ -9,9 +9,15 @@ from pydantic import Field
 
 from tokenmill.broker.idempotency import find_job_id
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.agenda import Chore
-from tokenmill_api.batches.ledger import Claim
-from tokenmill_api.batches.records import (
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.http.context import front_end, read_json, tenant_of
+from tokenmill_api.http.openapi import json_body
+from tokenmill_api.http.streaming import json_response
+from tokenmill_api.jobs.idempotency import refusing_reuse
+from tokenmill_api.ledger.agenda import Chore
+from tokenmill_api.ledger.ledger import Claim
+from tokenmill_api.ledger.records import (
     BATCH_LISTING,
     RECORD_VERSION,
     Batch,
@@ -19,14 +25,8 @@ from tokenmill_api.batches.records import (
     File,
     NewRecord,
 )
-from tokenmill_api.context import front_end, read_json, tenant_of
-from tokenmill_api.dialects.validation import Fields
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.idempotency import refusing_reuse
-from tokenmill_api.openapi import json_body
 from tokenmill_api.routes.generate import IdempotencyKey
 from tokenmill_api.routes.records import MAX_LIFETIME_SECONDS, claim_for, find_record, list_records
-from tokenmill_api.wire import json_response
 
 router = APIRouter(prefix="/v1/batches", tags=["batches"])
 

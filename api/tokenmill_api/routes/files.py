@@ -7,13 +7,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.ledger import Order
-from tokenmill_api.batches.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form, too_large
-from tokenmill_api.batches.records import File, file_listing, new_file
-from tokenmill_api.context import front_end, tenant_of
+from tokenmill_api.files.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form, too_large
+from tokenmill_api.http.context import front_end, tenant_of
+from tokenmill_api.http.streaming import json_response
+from tokenmill_api.ledger.ledger import Order
+from tokenmill_api.ledger.records import File, file_listing, new_file
 from tokenmill_api.routes.generate import IdempotencyKey
 from tokenmill_api.routes.records import MAX_LIFETIME_SECONDS, claim_for, find_record, list_records
-from tokenmill_api.wire import json_response
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
 

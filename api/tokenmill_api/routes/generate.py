@@ -10,12 +10,12 @@ from fastapi import APIRouter, Header, Request, Response
 
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Status
-from tokenmill_api.context import front_end, read_json, tenant_of, traceparent_of
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.errors import ending_response, error_response
-from tokenmill_api.openapi import json_body
-from tokenmill_api.submit import Submission
-from tokenmill_api.wire import EventStream, HungUp, json_response, while_connected
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.http.context import front_end, read_json, tenant_of, traceparent_of
+from tokenmill_api.http.errors import ending_response, error_response
+from tokenmill_api.http.openapi import json_body
+from tokenmill_api.http.streaming import EventStream, HungUp, json_response, while_connected
+from tokenmill_api.jobs.submit import Submission
 
 router = APIRouter(tags=["generate"])
 

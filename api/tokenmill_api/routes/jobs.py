@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tokenmill.broker.producer import JobState
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Lane, Status, pool_of
-from tokenmill_api.context import front_end, read_json, tenant_of, traceparent_of
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.openapi import json_body
-from tokenmill_api.pools import Pool
-from tokenmill_api.replies import Reply
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.http.context import front_end, read_json, tenant_of, traceparent_of
+from tokenmill_api.http.openapi import json_body
+from tokenmill_api.http.streaming import EventStream, HungUp, json_response, while_connected
+from tokenmill_api.jobs.pools import Pool
+from tokenmill_api.jobs.replies import Reply
+from tokenmill_api.jobs.submit import Submission
 from tokenmill_api.routes.generate import IdempotencyKey
-from tokenmill_api.submit import Submission
-from tokenmill_api.wire import EventStream, HungUp, json_response, while_connected
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

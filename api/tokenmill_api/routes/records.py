@@ -5,11 +5,11 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.ledger import Claim, Order
-from tokenmill_api.batches.records import Record
-from tokenmill_api.context import front_end, tenant_of
-from tokenmill_api.idempotency import digest_of, stored_key
-from tokenmill_api.wire import json_response
+from tokenmill_api.http.context import front_end, tenant_of
+from tokenmill_api.http.streaming import json_response
+from tokenmill_api.jobs.idempotency import digest_of, stored_key
+from tokenmill_api.ledger.ledger import Claim, Order
+from tokenmill_api.ledger.records import Record
 
 R = TypeVar("R", bound=Record)
 

@@ -6,11 +6,11 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Status
-from tokenmill_api.context import front_end, tenant_of
 from tokenmill_api.dialects.responses import input_items
-from tokenmill_api.history import find_response
-from tokenmill_api.replies import Reply
-from tokenmill_api.wire import EventStream, json_response
+from tokenmill_api.http.context import front_end, tenant_of
+from tokenmill_api.http.streaming import EventStream, json_response
+from tokenmill_api.jobs.history import find_response
+from tokenmill_api.jobs.replies import Reply
 
 router = APIRouter(prefix="/v1/responses", tags=["responses"])
 

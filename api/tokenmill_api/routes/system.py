@@ -8,8 +8,8 @@ from tokenmill import __version__
 from tokenmill.broker.fleet import wanted_workers
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import ModelCard
-from tokenmill_api.context import front_end
-from tokenmill_api.wire import json_response
+from tokenmill_api.http.context import front_end
+from tokenmill_api.http.streaming import json_response
 
 router = APIRouter(tags=["system"])
 

@@ -7,17 +7,17 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill_api.context import front_end, read_json
-from tokenmill_api.conversation import write_prompt
 from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
-from tokenmill_api.dialects.fields import Items, SharedFields
-from tokenmill_api.dialects.logprobs import LogprobWriter
-from tokenmill_api.dialects.turns import Effort, TemplateFields
+from tokenmill_api.dialects.openai.conversation import Effort, TemplateFields
+from tokenmill_api.dialects.openai.fields import Items, SharedFields
+from tokenmill_api.dialects.openai.logprobs import LogprobWriter
 from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.http.context import front_end, read_json
+from tokenmill_api.http.openapi import json_body
+from tokenmill_api.http.streaming import json_response
 from tokenmill_api.limits import MAX_TOKENIZE_LENGTH
-from tokenmill_api.openapi import json_body
-from tokenmill_api.served import ServedModel
-from tokenmill_api.wire import json_response
+from tokenmill_api.prompting.conversation import write_prompt
+from tokenmill_api.prompting.served import ServedModel
 
 router = APIRouter(tags=["tokenize"])
 

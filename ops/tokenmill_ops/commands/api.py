@@ -3,6 +3,6 @@ from tokenmill.settings import ApiSettings
 
 def api(settings: ApiSettings) -> None:
     """Run a front end: the OpenAI API in front of the queues."""
-    from tokenmill_api.server import run
+    from tokenmill_api.main import run
 
     run(settings)

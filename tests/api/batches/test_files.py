@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.api.batches.rig import stored_files
 from tests.support.waiting import wait_for
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form
+from tokenmill_api.files.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form
 
 FORM_TYPE = "multipart/form-data; boundary=edge"
 END = b"--edge--\r\n"

@@ -5,11 +5,11 @@ import pytest
 from tests.support.redis_server import RedisServer
 from tokenmill.broker.keys import LEDGER, Kind, ledger_key, pool_key
 from tokenmill.broker.store import Store
-from tokenmill_api.batches.agenda import Chore, LeaseLost
-from tokenmill_api.batches.ledger import Change, Checkpoint, Ledger
-from tokenmill_api.batches.records import Batch, BatchStatus
-from tokenmill_api.chores.outboxes import Outboxes
+from tokenmill_api.ledger.agenda import Chore, LeaseLost
+from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
+from tokenmill_api.ledger.records import Batch, BatchStatus
 from tokenmill_api.routes.batches import BatchRequest, _new_batch
+from tokenmill_api.webhooks.outboxes import Outboxes
 
 CHECKPOINT = Checkpoint(rows_path="rows")
 

@@ -13,8 +13,8 @@ from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.served import ServedModel
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.prompting.served import ServedModel
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]

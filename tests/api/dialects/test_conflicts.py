@@ -17,7 +17,7 @@ from tests.api.dialects.rig import (
 )
 from tests.support import APPLE, GARDEN
 from tokenmill import grammar
-from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.dialects.registry import DIALECTS
 
 
 @pytest.mark.parametrize("url", DIALECTS)

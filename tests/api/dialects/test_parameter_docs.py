@@ -10,7 +10,7 @@ from openai.types.responses import response_create_params
 
 from tests.api.dialects.rig import CHAT, COMPLETIONS, RESPONSES, Rig
 from tokenmill_api import limits
-from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.dialects.registry import DIALECTS
 
 PAGE = Path(__file__).parents[3] / "docs" / "parameters.md"
 COLUMNS = [CHAT, COMPLETIONS, RESPONSES]

@@ -23,7 +23,7 @@ from tokenmill.errors import RequestError
 from tokenmill.params import SamplingParams
 from tokenmill.plugins import Arguments, Plugin
 from tokenmill_api import limits
-from tokenmill_api.endpoints import DIALECTS
+from tokenmill_api.dialects.registry import DIALECTS
 
 each_endpoint = pytest.mark.parametrize("url", DIALECTS)
 LENGTH = {CHAT: "max_tokens", COMPLETIONS: "max_tokens", RESPONSES: "max_output_tokens"}

@@ -7,11 +7,11 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field
 
 from tokenmill_api import limits
-from tokenmill_api.dialects.fields import Items
-from tokenmill_api.dialects.turns import Function, with_reasoning
+from tokenmill_api.dialects.openai.conversation import Function, with_reasoning
+from tokenmill_api.dialects.openai.fields import Items
 from tokenmill_api.dialects.validation import Fields, Refusal
-from tokenmill_api.templates import Message
-from tokenmill_api.tools import ToolUse, call_for_template, choose_tools
+from tokenmill_api.prompting.templates import Message
+from tokenmill_api.prompting.tools import ToolUse, call_for_template, choose_tools
 
 
 class TextPart(Fields):

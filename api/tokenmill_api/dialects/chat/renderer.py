@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.events import Finished, Prefilled, Token
 from tokenmill.jobs import Status
-from tokenmill_api.dialects.chunks import ChunkRenderer
+from tokenmill_api.dialects.openai.chunks import ChunkRenderer
 from tokenmill_api.dialects.rendering import derived_id, encode
 from tokenmill_api.parsing.reply import ReplyParser
 from tokenmill_api.parsing.syntax import Kind, Piece

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 from tokenmill.errors import RequestError
 from tokenmill_api.dialects.base import Length, Prepared
 from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
-from tokenmill_api.dialects.fields import RESPONSES_ONLY, Count, ResponseFormat
+from tokenmill_api.dialects.openai.conversation import VERBOSITY, Effort, TurnRequest
+from tokenmill_api.dialects.openai.fields import RESPONSES_ONLY, Count, ResponseFormat
 from tokenmill_api.dialects.rendering import VIEW_VERSION, View
-from tokenmill_api.dialects.turns import VERBOSITY, Effort, TurnRequest
 from tokenmill_api.dialects.validation import Refusal
-from tokenmill_api.served import ServedModel
+from tokenmill_api.prompting.served import ServedModel
 
 
 class ChatRequest(TurnRequest):

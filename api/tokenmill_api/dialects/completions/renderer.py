@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenmill.events import Finished, Logprobs, Prefilled, Token
 from tokenmill.jobs import Status
-from tokenmill_api.dialects.chunks import ChunkRenderer
-from tokenmill_api.dialects.logprobs import Offsets
+from tokenmill_api.dialects.openai.chunks import ChunkRenderer
+from tokenmill_api.dialects.openai.logprobs import Offsets
 from tokenmill_api.dialects.rendering import encode
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")

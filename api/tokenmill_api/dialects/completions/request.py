@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill_api.constraints import blaming
 from tokenmill_api.dialects.base import Length, Prepared, Request
-from tokenmill_api.dialects.fields import (
+from tokenmill_api.dialects.openai.fields import (
     RESPONSES_ONLY,
     Alternatives,
     Count,
@@ -18,7 +17,8 @@ from tokenmill_api.dialects.fields import (
 from tokenmill_api.dialects.rendering import VIEW_VERSION, View
 from tokenmill_api.dialects.validation import Refusal
 from tokenmill_api.limits import MAX_PROMPTS
-from tokenmill_api.served import ServedModel
+from tokenmill_api.prompting.constraints import blaming
+from tokenmill_api.prompting.served import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
 _NO_MESSAGES = "it needs messages, so use /v1/chat/completions"

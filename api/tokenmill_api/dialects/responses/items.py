@@ -10,12 +10,12 @@ from pydantic import Discriminator, Field, Tag
 
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job
-from tokenmill_api.dialects.fields import Items
+from tokenmill_api.dialects.openai.conversation import with_reasoning
+from tokenmill_api.dialects.openai.fields import Items
 from tokenmill_api.dialects.rendering import decode_view, derived_id
-from tokenmill_api.dialects.turns import with_reasoning
 from tokenmill_api.dialects.validation import Fields
-from tokenmill_api.templates import Message
-from tokenmill_api.tools import call_for_template
+from tokenmill_api.prompting.templates import Message
+from tokenmill_api.prompting.tools import call_for_template
 
 Item: TypeAlias = dict[str, Any]
 """In the form in which the API returns it."""

@@ -11,14 +11,14 @@ from pydantic import Field
 from tokenmill.errors import RequestError
 from tokenmill_api import limits
 from tokenmill_api.dialects.base import Prepared
-from tokenmill_api.dialects.fields import Count, Entries, Items, JsonSchema, standard_format
+from tokenmill_api.dialects.openai.conversation import VERBOSITY, Effort, Function, TurnRequest
+from tokenmill_api.dialects.openai.fields import Count, Entries, Items, JsonSchema, standard_format
 from tokenmill_api.dialects.rendering import VIEW_VERSION, View, encode
 from tokenmill_api.dialects.responses.items import InputItem, Item, MessageItem, as_messages
-from tokenmill_api.dialects.turns import VERBOSITY, Effort, Function, TurnRequest
 from tokenmill_api.dialects.validation import Fields, Refusal
-from tokenmill_api.served import ServedModel
-from tokenmill_api.templates import Message
-from tokenmill_api.tools import ToolUse, choose_tools
+from tokenmill_api.prompting.served import ServedModel
+from tokenmill_api.prompting.templates import Message
+from tokenmill_api.prompting.tools import ToolUse, choose_tools
 
 _LOGPROBS = "message.output_text.logprobs"
 _NO_SUMMARY = Refusal("the thought is returned whole", ("auto",))

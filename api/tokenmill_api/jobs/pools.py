@@ -13,7 +13,7 @@ from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.broker.subscriber import Subscriber
 from tokenmill.errors import RequestError
 from tokenmill.jobs import pool_of
-from tokenmill_api.served import ServedModel
+from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 
 from tokenmill.broker.fleet import PoolState, wanted_workers
 from tokenmill.broker.store import StoreUnavailable
-from tokenmill_api.context import front_end
-from tokenmill_api.pools import Pool
+from tokenmill_api.http.context import front_end
+from tokenmill_api.jobs.pools import Pool
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Well inside a scrape's timeout, so that a hung store does not look like a dead front end.

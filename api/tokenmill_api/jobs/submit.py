@@ -15,12 +15,12 @@ from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Request
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.history import load_history
-from tokenmill_api.idempotency import digest_of, refusing_reuse, stored_key
-from tokenmill_api.pools import Pool, Pools
-from tokenmill_api.quotas import Quotas
-from tokenmill_api.replies import Reply
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.jobs.history import load_history
+from tokenmill_api.jobs.idempotency import digest_of, refusing_reuse, stored_key
+from tokenmill_api.jobs.pools import Pool, Pools
+from tokenmill_api.jobs.quotas import Quotas
+from tokenmill_api.jobs.replies import Reply
 
 # Enough that a few slow grammars or long prompts leave threads for everyone else.
 _PREPARING_THREADS = 32

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenmill.tracing import Tracer
-from tokenmill_api.traffic import method_of, route_of
+from tokenmill_api.telemetry.traffic import method_of, route_of
 
 
 class Tracing:

@@ -10,8 +10,8 @@ from pydantic import Field
 from tokenmill import grammar
 from tokenmill.errors import RequestError
 from tokenmill_api import limits
-from tokenmill_api.constraints import OutputFormat, blaming, json_format
 from tokenmill_api.dialects.validation import Fields, Refusal
+from tokenmill_api.prompting.constraints import OutputFormat, blaming, json_format
 
 _T = TypeVar("_T")
 

@@ -10,7 +10,7 @@ import msgspec
 
 from tokenmill.errors import RequestError
 from tokenmill_api.parsing.syntax import HERMES, LLAMA3, CallFormat
-from tokenmill_api.templates import ChatTemplate, Message
+from tokenmill_api.prompting.templates import ChatTemplate, Message
 
 _TOOL_PROMPT = """\
 You can call these functions:

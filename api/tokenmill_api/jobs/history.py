@@ -5,8 +5,8 @@ from typing import Any
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.responses import input_items
-from tokenmill_api.pools import Pools
-from tokenmill_api.replies import Reply
+from tokenmill_api.jobs.pools import Pools
+from tokenmill_api.jobs.replies import Reply
 
 
 async def find_response(pools: Pools, response_id: str, tenant: str) -> tuple[Reply, Status] | None:

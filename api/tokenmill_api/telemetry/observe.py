@@ -8,10 +8,10 @@ from fastapi import APIRouter, FastAPI
 
 from tokenmill.settings import ApiSettings
 from tokenmill.tracing import Tracer
-from tokenmill_api.metrics import metrics_router
 from tokenmill_api.page import page_router
-from tokenmill_api.tracing import Tracing
-from tokenmill_api.traffic import Measuring, Traffic
+from tokenmill_api.telemetry.metrics import metrics_router
+from tokenmill_api.telemetry.tracing import Tracing
+from tokenmill_api.telemetry.traffic import Measuring, Traffic
 
 
 def observe(app: FastAPI, settings: ApiSettings) -> None:

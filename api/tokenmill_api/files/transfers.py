@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 from tokenmill.broker.store import StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.ledger import Ledger
-from tokenmill_api.batches.multipart import Form
-from tokenmill_api.batches.records import File
-from tokenmill_api.batches.storage import READ_BYTES, Storage, new_file_path
+from tokenmill_api.files.multipart import Form
+from tokenmill_api.files.storage import READ_BYTES, Storage, new_file_path
+from tokenmill_api.ledger.ledger import Ledger
+from tokenmill_api.ledger.records import File
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tokenmill.broker.store import StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
-from tokenmill_api.wire import json_response
+from tokenmill_api.http.streaming import json_response
 
 _STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
 _WORTH_RETRYING = ("job_lost", "log_diverged", "store_unavailable")

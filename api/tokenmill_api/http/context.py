@@ -7,11 +7,11 @@ from fastapi import Request
 
 from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.files import Files
-from tokenmill_api.batches.ledger import Ledger
+from tokenmill_api.files.transfers import Files
+from tokenmill_api.jobs.pools import Pools
+from tokenmill_api.jobs.submit import Submitter
+from tokenmill_api.ledger.ledger import Ledger
 from tokenmill_api.limits import MAX_BODY_BYTES, decode_json
-from tokenmill_api.pools import Pools
-from tokenmill_api.submit import Submitter
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.errors import RequestError, StartupError
 from tokenmill.jobs import DEFAULT_TENANT
-from tokenmill_api.errors import error_response
+from tokenmill_api.http.errors import error_response
 
 OPEN_PATHS = frozenset(
     {"/", "/health", "/ready", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"}

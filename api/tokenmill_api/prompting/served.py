@@ -8,8 +8,8 @@ from tokenmill.catalog import ModelCard
 from tokenmill.errors import RequestError
 from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin
-from tokenmill_api.prompts import PromptEncoder
-from tokenmill_api.templates import ChatTemplate, TemplateError, load_templates
+from tokenmill_api.prompting.prompts import PromptEncoder
+from tokenmill_api.prompting.templates import ChatTemplate, TemplateError, load_templates
 
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import aiohttp
 
 from tokenmill import __version__
-from tokenmill_api.batches.agenda import Turn
-from tokenmill_api.chores.destinations import Destination
-from tokenmill_api.chores.outboxes import Notice, Outboxes
+from tokenmill_api.ledger.agenda import Turn
+from tokenmill_api.webhooks.destinations import Destination
+from tokenmill_api.webhooks.outboxes import Notice, Outboxes
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Job, Status
 from tokenmill_api.dialects.base import Renderer
-from tokenmill_api.endpoints import DIALECTS
-from tokenmill_api.pools import Pool
+from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.jobs.pools import Pool
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from tokenmill.errors import RequestError
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.limits import MAX_HELD_CALLS
 from tokenmill_api.parsing.syntax import THINK_CLOSER, THINK_OPENER, CallFormat
-from tokenmill_api.tools import Tool, ToolUse
+from tokenmill_api.prompting.tools import Tool, ToolUse
 
 ANY_OBJECT = {"type": "object"}
 _CLOSED = {"additionalProperties": False}

@@ -8,9 +8,9 @@ from tokenmill.broker.idempotency import reserve_job_id
 from tokenmill.broker.keys import LEDGER, Kind, ledger_key
 from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
-from tokenmill_api.batches.agenda import Agenda, Chore, LeaseLost, Turn
-from tokenmill_api.batches.records import RECORD_VERSION, Batch, BatchStatus, NewRecord, Record
-from tokenmill_api.idempotency import refusing_reuse
+from tokenmill_api.jobs.idempotency import refusing_reuse
+from tokenmill_api.ledger.agenda import Agenda, Chore, LeaseLost, Turn
+from tokenmill_api.ledger.records import RECORD_VERSION, Batch, BatchStatus, NewRecord, Record
 
 R = TypeVar("R", bound=Record)
 Order = Literal["asc", "desc"]

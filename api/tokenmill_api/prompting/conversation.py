@@ -6,8 +6,6 @@ from typing import Any
 
 from tokenmill.errors import RequestError
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api import tools
-from tokenmill_api.constraints import OutputFormat, ReplyGrammar, blaming
 from tokenmill_api.parsing.syntax import (
     HERMES,
     LLAMA3,
@@ -17,8 +15,10 @@ from tokenmill_api.parsing.syntax import (
     CallSyntax,
     Syntax,
 )
-from tokenmill_api.served import ServedModel
-from tokenmill_api.templates import ChatTemplate, Message, TemplateError
+from tokenmill_api.prompting import tools
+from tokenmill_api.prompting.constraints import OutputFormat, ReplyGrammar, blaming
+from tokenmill_api.prompting.served import ServedModel
+from tokenmill_api.prompting.templates import ChatTemplate, Message, TemplateError
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill_api.constraints import OutputFormat
-from tokenmill_api.conversation import Conversation, Turn, plan_turn
 from tokenmill_api.dialects.base import Length, Request
-from tokenmill_api.dialects.fields import Alternatives, Items, Schema
+from tokenmill_api.dialects.openai.fields import Alternatives, Items, Schema
 from tokenmill_api.dialects.validation import Fields, Refusal
-from tokenmill_api.served import ServedModel
-from tokenmill_api.templates import Message
-from tokenmill_api.tools import Tool, ToolUse
+from tokenmill_api.prompting.constraints import OutputFormat
+from tokenmill_api.prompting.conversation import Conversation, Turn, plan_turn
+from tokenmill_api.prompting.served import ServedModel
+from tokenmill_api.prompting.templates import Message
+from tokenmill_api.prompting.tools import Tool, ToolUse
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

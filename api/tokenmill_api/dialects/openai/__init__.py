@@ -1,0 +1,1 @@
+"""What OpenAI's three dialects have in common."""

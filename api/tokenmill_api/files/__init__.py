@@ -1,0 +1,1 @@
+"""The bytes of files: uploads, downloads, and the storage that holds them."""

@@ -1,0 +1,1 @@
+"""What every route needs: keys, bodies, error replies and event streams."""

@@ -1,0 +1,1 @@
+"""From messages, tools and formats to a model's prompt tokens and grammar."""

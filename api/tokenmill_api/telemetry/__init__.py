@@ -1,0 +1,1 @@
+"""A front end's metrics, traces and summary lines."""

@@ -1,0 +1,1 @@
+"""Tells tenants of their jobs' and batches' endings."""
