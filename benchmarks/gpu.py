@@ -16,12 +16,12 @@ import numpy as np
 import torch
 
 from tokenmill_worker.kernels import sampling as layout
+from tokenmill_worker.kernels.batch import Indices
 from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Step, Words
-from tokenmill_worker.model import capacity
+from tokenmill_worker.loading import capacity
+from tokenmill_worker.loading.gpu import GpuLoader, Limits, compute_dtype
 from tokenmill_worker.model.architecture import Architecture, read_architecture
-from tokenmill_worker.model.gpu import GpuLoader, Limits, compute_dtype
-from tokenmill_worker.model.interface import Indices
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import (
     LLAMA_8B,

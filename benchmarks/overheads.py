@@ -19,7 +19,7 @@ from tokenmill.jobs import Job
 from tokenmill.params import SamplingParams
 from tokenmill.settings import WorkerSettings
 from tokenmill_ops.bench.workload import Clients, token_prompts
-from tokenmill_worker.assembly import build_engine
+from tokenmill_worker.engine.build import build_engine
 from tokenmill_worker.interface import Engine
 
 _PASSAGE = (

@@ -13,9 +13,9 @@ from redis.exceptions import RedisError
 
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import StartupError
-from tokenmill_worker.assembly import Device, choose_device
+from tokenmill_worker.engine.build import Device, choose_device
+from tokenmill_worker.loading.gpu import compute_dtype
 from tokenmill_worker.model.architecture import read_architecture
-from tokenmill_worker.model.gpu import compute_dtype
 from tokenmill_worker.model.synthetic import LLAMA_8B, QWEN_600M
 from tokenmill_worker.sampling.sampler import tuned_kernels
 from tokenmill_worker.selfcheck.comparison import Comparison, summary

@@ -136,7 +136,7 @@ def test_without_the_flag_no_tracer_is_imported():
 import sys
 from tokenmill.settings import ApiSettings
 from tokenmill_api.app import create_app
-import tokenmill_worker.observer
+import tokenmill_worker.serving.observer
 create_app(ApiSettings(), [])
 print("opentelemetry.sdk.trace" in sys.modules)
 create_app(ApiSettings(otlp_endpoint=sys.argv[1]), [])

@@ -172,6 +172,8 @@ def test_the_pods_answer_and_kedas_streams_fill_with_no_worker_and_then_empty(re
 def test_an_open_metrics_port_does_not_pass_for_a_loaded_model(rehearsal):
     [pod] = manifests_of("Deployment")["worker"]["spec"]["template"]["spec"]["containers"]
     probe = pod["startupProbe"]["exec"]["command"][-1]
-    loading = "from tokenmill_worker.metrics import serve_metrics; serve_metrics(port=9100)"
+    loading = (
+        "from tokenmill_worker.telemetry.metrics import serve_metrics; serve_metrics(port=9100)"
+    )
     result = rehearsal.run_python(kubernetes_containers()["worker"], f"{loading}\n{probe}")
     assert (result.returncode, result.stderr) == (1, b"")

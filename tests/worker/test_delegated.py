@@ -18,8 +18,8 @@ from tests.worker.engine.driver import (
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.jobs import Status
-from tokenmill_worker.model.delegated import load_delegated
-from tokenmill_worker.model.loader import load_model
+from tokenmill_worker.loading.loader import load_model
+from tokenmill_worker.loading.through_transformers import load_delegated
 
 SIZES = {
     "vocab_size": 301,

@@ -11,10 +11,10 @@ from tokenmill.events import Token
 from tokenmill.jobs import Job, Lane, Status
 from tokenmill.params import SamplingParams
 from tokenmill_worker.interface import EngineStats
-from tokenmill_worker.job_stats import Histogram, JobStats
-from tokenmill_worker.leases import Lease
-from tokenmill_worker.observer import Observer
-from tokenmill_worker.summary import Reading, log_summary
+from tokenmill_worker.serving.leases import Lease
+from tokenmill_worker.serving.observer import Observer
+from tokenmill_worker.telemetry.job_stats import Histogram, JobStats
+from tokenmill_worker.telemetry.summary import Reading, log_summary
 
 PARAMS = SamplingParams(max_tokens=8, seed=0)
 

@@ -10,14 +10,14 @@ from tokenmill.catalog import open_model
 from tokenmill.logs import configure_logging
 from tokenmill.settings import WorkerSettings
 from tokenmill.tracing import Tracer
-from tokenmill_worker.assembly import build_engine, choose_device
-from tokenmill_worker.metrics import WorkerCollector, serve_metrics
+from tokenmill_worker.engine.build import build_engine, choose_device
+from tokenmill_worker.loading.loader import load_model
 from tokenmill_worker.model.checkpoint import weights_digest
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.model.loader import load_model
-from tokenmill_worker.observer import Observer
-from tokenmill_worker.report import Reporter
-from tokenmill_worker.service import WorkerService
+from tokenmill_worker.serving.observer import Observer
+from tokenmill_worker.serving.report import Reporter
+from tokenmill_worker.serving.service import WorkerService
+from tokenmill_worker.telemetry.metrics import WorkerCollector, serve_metrics
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from tests.support.scripted import ScriptedModel
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.params import SamplingParams
-from tokenmill_worker.engine import BatchingEngine
+from tokenmill_worker.engine.batching import BatchingEngine
 from tokenmill_worker.sampling.sampler import create_sampler
 
 

@@ -25,10 +25,11 @@ from tests.worker.engine.test_invariance import PROMPTS
 from tokenmill.events import Token
 from tokenmill.jobs import Status
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker import assembly, overlap
-from tokenmill_worker.output import Output
+from tokenmill_worker.engine import build as assembly
+from tokenmill_worker.engine import overlap
 from tokenmill_worker.sampling.sampler import create_sampler
 from tokenmill_worker.scheduling.scheduler import Scheduler
+from tokenmill_worker.text.output import Output
 
 GRAMMAR = json.dumps({"grammars": [{"lark_grammar": "start: /(the [ao] ){1,2}/"}]})
 PARAMS = st.fixed_dictionaries(

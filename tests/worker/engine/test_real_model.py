@@ -14,7 +14,7 @@ from tests.worker.engine.driver import (
     run_one,
     tokens_of,
 )
-from tokenmill_worker.model.loader import load_model
+from tokenmill_worker.loading.loader import load_model
 
 PROMPT = "The mill by the river ground wheat all day. " * 3 + "The mill by the"
 

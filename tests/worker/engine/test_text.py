@@ -17,7 +17,7 @@ from tests.worker.engine.driver import (
 )
 from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_worker.output import Output, OutputRules
+from tokenmill_worker.text.output import Output, OutputRules
 
 FORCE_APPLE = {"temperature": 0, "logit_bias": {APPLE: 100}}
 

@@ -19,14 +19,14 @@ from tests.worker.gpu.on_device.shapes import architecture_of
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker import assembly
+from tokenmill_worker.engine import build as assembly
 from tokenmill_worker.kernels.gpu.inputs import lay_out
 from tokenmill_worker.kernels.reference.attention import weigh_ungrouped
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
+from tokenmill_worker.loading.gpu import GpuLoader, Limits
+from tokenmill_worker.loading.loader import NativeModel
 from tokenmill_worker.model.architecture import read_architecture
-from tokenmill_worker.model.gpu import GpuLoader, Limits
 from tokenmill_worker.model.graphs import graph_sizes
-from tokenmill_worker.model.loader import NativeModel
 from tokenmill_worker.model.synthetic import LLAMA_8B, made_up_batch, random_decoder
 from tokenmill_worker.sampling import sampler
 from tokenmill_worker.selfcheck.comparison import compare

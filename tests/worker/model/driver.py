@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from tokenmill.catalog import open_model
-from tokenmill_worker.model.interface import Batch
-from tokenmill_worker.model.loader import load_model
+from tokenmill_worker.kernels.batch import Batch
+from tokenmill_worker.loading.loader import load_model
 
 
 def load(folder, **options):

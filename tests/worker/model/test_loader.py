@@ -10,9 +10,9 @@ from tests.support.checkpoints import BASE_CONFIG, make_checkpoint
 from tests.worker.model.driver import load, logits_alone
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
+from tokenmill_worker.loading.capacity import cpu_cache_tokens
+from tokenmill_worker.loading.loader import load_model
 from tokenmill_worker.model.architecture import why_not_native
-from tokenmill_worker.model.capacity import cpu_cache_tokens
-from tokenmill_worker.model.loader import load_model
 
 
 def edit_config(folder, changes):

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from tokenmill_worker.model.interface import Batch
+from tokenmill_worker.kernels.batch import Batch
 
 Matrix = TypeVar("Matrix")
 Vector = TypeVar("Vector")

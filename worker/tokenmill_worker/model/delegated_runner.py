@@ -14,7 +14,7 @@ import torch
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from tokenmill.errors import StartupError
-from tokenmill_worker.model.interface import Batch
+from tokenmill_worker.kernels.batch import Batch
 
 _Pages: TypeAlias = list[torch.Tensor]
 """One layer's keys and values, each [slots, heads, head_dim]. Empty until the layer first runs."""

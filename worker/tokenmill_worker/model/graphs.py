@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill_worker.kernels.batch import Batch, Indices
 from tokenmill_worker.kernels.gpu.inputs import PADDING, Inputs, lay_out, split, stage
 from tokenmill_worker.kernels.reference.forward import TorchKernels
-from tokenmill_worker.model.interface import Batch, Indices
 
 Launches: TypeAlias = Callable[[], object]
 Capture: TypeAlias = Callable[[Launches], Launches]

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.interface import Projection
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.model.decoder import Decoder
 from tokenmill_worker.model.graphs import DecodeGraphs, capture_for
-from tokenmill_worker.model.interface import Batch
 
 if TYPE_CHECKING:
     from tokenmill_worker.kernels.gpu.forward import TritonKernels

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tokenmill_worker.kernels.batch import Batch, Indices
 from tokenmill_worker.kernels.interface import Kernels, Matrix, Projection, Vector
 from tokenmill_worker.model.architecture import Architecture
 from tokenmill_worker.model.decoder import Decoder, Layer
-from tokenmill_worker.model.interface import Batch, Indices
 
 LLAMA_8B: dict[str, Any] = {
     "model_type": "llama",

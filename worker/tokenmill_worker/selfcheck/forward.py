@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.interface import Kernels
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.model.architecture import Architecture
-from tokenmill_worker.model.interface import Batch
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import made_up_batch, random_decoder
 from tokenmill_worker.selfcheck.comparison import Comparison, compare

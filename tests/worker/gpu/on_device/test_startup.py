@@ -10,8 +10,8 @@ from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention
 from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
 from tokenmill_worker.kernels.reference.forward import TorchKernels
+from tokenmill_worker.loading.gpu import GpuLoader, Limits
 from tokenmill_worker.model import runner as runner_module
-from tokenmill_worker.model.gpu import GpuLoader, Limits
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import made_up_batch, random_decoder
 from tokenmill_worker.selfcheck.forward import Probe

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.cpu.cache import cache_dtype
 from tokenmill_worker.kernels.cpu.layout import BLOCK_SIZE, lay_out
 from tokenmill_worker.kernels.cpu.memory import Arena
@@ -15,7 +16,6 @@ from tokenmill_worker.kernels.cpu.recorder import Array, Recorder, Rows
 from tokenmill_worker.kernels.cpu.team import Team
 from tokenmill_worker.kernels.cpu.tiles import SPAN
 from tokenmill_worker.kernels.interface import Geometry, Projection, Step
-from tokenmill_worker.model.interface import Batch
 
 CpuDecoder: TypeAlias = Callable[[Step[Panels, Array, Array, Rows]], Rows]
 

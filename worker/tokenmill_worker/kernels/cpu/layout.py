@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.cpu.jit import kernel
 from tokenmill_worker.kernels.cpu.memory import Integers
 from tokenmill_worker.kernels.cpu.tiles import SPAN, TILE_ROWS
-from tokenmill_worker.model.interface import Batch
 
 BLOCK_SIZE = SPAN
 # Rows that meet a panel before the next panel is read. Their inputs should stay in the L2 cache.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention
 from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
@@ -13,7 +14,6 @@ from tokenmill_worker.kernels.gpu.rotary import Rotary
 from tokenmill_worker.kernels.interface import Geometry, Projection
 from tokenmill_worker.kernels.reference import forward as reference
 from tokenmill_worker.kernels.reference.forward import TorchDecoder, TorchKernels, TorchStep
-from tokenmill_worker.model.interface import Batch
 
 _INTERPRETED_PROCESSORS = 6  # few enough to be quick, and enough that small batches are split
 

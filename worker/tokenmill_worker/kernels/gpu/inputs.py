@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tokenmill_worker.kernels.batch import Batch, Indices
 from tokenmill_worker.kernels.interface import Geometry
-from tokenmill_worker.model.interface import Batch, Indices
 
 PADDING = -1
 """The position and the slot of a token that only fills a graph. It touches no cache block."""

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tokenmill_worker.model.interface import Batch
+from tokenmill_worker.kernels.batch import Batch
 
 _weigh_grouped = partial(scaled_dot_product_attention, enable_gqa=True)
 

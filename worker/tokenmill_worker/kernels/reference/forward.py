@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.interface import Geometry, Projection, Step
 from tokenmill_worker.kernels.quantization import round_to_int8
 from tokenmill_worker.kernels.reference import attention
-from tokenmill_worker.model.interface import Batch
 
 TorchDecoder: TypeAlias = Callable[[Step[Projection, Tensor, Tensor, Tensor]], Tensor]
 

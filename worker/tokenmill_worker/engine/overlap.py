@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import torch
 
-from tokenmill_worker.forward import Forward, Results, Work
-from tokenmill_worker.model.interface import Batch
-from tokenmill_worker.packing import pack
-from tokenmill_worker.progress import Choice
+from tokenmill_worker.engine.choices import Choice
+from tokenmill_worker.engine.passes import Forward, Results, Work
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.sampling.interface import Draw
+from tokenmill_worker.scheduling.packing import pack
 from tokenmill_worker.scheduling.scheduler import Scheduler
 from tokenmill_worker.scheduling.sequence import Sequence
 

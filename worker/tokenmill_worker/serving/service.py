@@ -17,12 +17,12 @@ from tokenmill.broker.consumer import Consumer, Room
 from tokenmill.broker.fleet import read_status
 from tokenmill.broker.store import Store
 from tokenmill.broker.subscriber import Subscriber
-from tokenmill_worker.courier import Courier
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.loop import EngineLoop, StepEvents
-from tokenmill_worker.observer import Observer
-from tokenmill_worker.report import Reporter
-from tokenmill_worker.summary import log_summaries
+from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
+from tokenmill_worker.serving.exchange import Courier
+from tokenmill_worker.serving.observer import Observer
+from tokenmill_worker.serving.report import Reporter
+from tokenmill_worker.telemetry.summary import log_summaries
 
 logger = logging.getLogger(__name__)
 

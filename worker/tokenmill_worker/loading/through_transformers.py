@@ -9,10 +9,10 @@ import torch
 
 from tokenmill.catalog import ModelCard, locate
 from tokenmill.errors import StartupError
-from tokenmill_worker.model import capacity
+from tokenmill_worker.loading import capacity
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.packing import pack
 from tokenmill_worker.scheduling.blocks import BlockPool
+from tokenmill_worker.scheduling.packing import pack
 from tokenmill_worker.scheduling.sequence import Chunk, Group, Sequence
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.leases import Lease
+from tokenmill_worker.serving.leases import Lease
 
 logger = logging.getLogger(__name__)
 

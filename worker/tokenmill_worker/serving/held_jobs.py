@@ -10,9 +10,9 @@ from tokenmill.broker.consumer import Claim, Consumer, Reply, Room, Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
-from tokenmill_worker.leases import Lease, displaced, free_room
-from tokenmill_worker.loop import EngineLoop
-from tokenmill_worker.observer import Observer
+from tokenmill_worker.serving.compute_thread import EngineLoop
+from tokenmill_worker.serving.leases import Lease, displaced, free_room
+from tokenmill_worker.serving.observer import Observer
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Job
 from tokenmill.params import SamplingParams
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker.engine import BatchingEngine
+from tokenmill_worker.engine.batching import BatchingEngine
 from tokenmill_worker.interface import Engine, EngineStats
+from tokenmill_worker.loading.loader import NativeModel, load_model
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.model.loader import NativeModel, load_model
 from tokenmill_worker.sampling.sampler import create_sampler
 
 Device: TypeAlias = Literal["cpu", "cuda"]

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from tokenmill.events import Finished, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tracing import Span, Tracer
-from tokenmill_worker.job_stats import JobStats
-from tokenmill_worker.leases import Lease
-from tokenmill_worker.loop import StepEvents
+from tokenmill_worker.serving.compute_thread import StepEvents
+from tokenmill_worker.serving.leases import Lease
+from tokenmill_worker.telemetry.job_stats import JobStats
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tokenmill_worker.observer")  # users filter by this documented name
 
 
 @dataclass(slots=True)

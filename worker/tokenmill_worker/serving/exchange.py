@@ -11,9 +11,9 @@ from tokenmill.broker.consumer import Consumer, Reply, Room
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.store import StoreUnavailable
 from tokenmill.jobs import Lane
-from tokenmill_worker.holdings import Holdings
-from tokenmill_worker.loop import EngineLoop, StepEvents
-from tokenmill_worker.observer import Observer
+from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
+from tokenmill_worker.serving.held_jobs import Holdings
+from tokenmill_worker.serving.observer import Observer
 
 logger = logging.getLogger(__name__)
 

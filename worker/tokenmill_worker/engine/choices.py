@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from tokenmill.events import Event, Finished, Logprobs, Prefilled, Token
 from tokenmill.jobs import Job
-from tokenmill_worker.output import Output, OutputRules
 from tokenmill_worker.sampling.interface import Slot
 from tokenmill_worker.scheduling.sequence import Group, Sequence
 from tokenmill_worker.speculation.propose import NgramProposer
+from tokenmill_worker.text.output import Output, OutputRules
 
 
 @dataclass(slots=True, eq=False)

@@ -9,13 +9,14 @@ import torch
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
+from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.interface import Geometry, Kernels
 from tokenmill_worker.kernels.reference.forward import TorchKernels
-from tokenmill_worker.model import capacity
+from tokenmill_worker.loading import capacity
+from tokenmill_worker.loading.gpu import GpuLoader, Limits, compute_dtype
 from tokenmill_worker.model.architecture import Architecture, read_architecture, why_not_native
 from tokenmill_worker.model.checkpoint import Checkpoint
-from tokenmill_worker.model.gpu import GpuLoader, Limits, compute_dtype
-from tokenmill_worker.model.interface import Batch, Model
+from tokenmill_worker.model.interface import Model
 from tokenmill_worker.model.weights import WeightReader
 
 
@@ -50,7 +51,9 @@ def load_model(
     if threads is not None:
         torch.set_num_threads(threads)
     if reason is not None:
-        from tokenmill_worker.model.delegated import load_delegated  # imports transformers
+        from tokenmill_worker.loading.through_transformers import (
+            load_delegated,  # imports transformers
+        )
 
         return load_delegated(
             card,

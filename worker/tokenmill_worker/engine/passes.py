@@ -8,10 +8,11 @@ from typing import TypeAlias, TypeVar
 import torch
 
 from tokenmill.events import Logprobs
-from tokenmill_worker.model.interface import Batch, Model
-from tokenmill_worker.packing import pack
-from tokenmill_worker.progress import Choice
+from tokenmill_worker.engine.choices import Choice
+from tokenmill_worker.kernels.batch import Batch
+from tokenmill_worker.model.interface import Model
 from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
+from tokenmill_worker.scheduling.packing import pack
 from tokenmill_worker.scheduling.sequence import Chunk
 from tokenmill_worker.speculation.verify import Trial
 

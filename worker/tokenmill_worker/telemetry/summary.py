@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tokenmill_worker.interface import Engine, EngineStats
-from tokenmill_worker.job_stats import Histogram, JobStats
+from tokenmill_worker.telemetry.job_stats import Histogram, JobStats
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("tokenmill_worker.summary")  # users filter by this documented name
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.errors import StartupError
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.job_stats import Histogram, JobStats
+from tokenmill_worker.telemetry.job_stats import Histogram, JobStats
 
 # Each metric's field of EngineStats, and its help text.
 _GAUGES = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenmill_worker.model.interface import Batch, Indices
+from tokenmill_worker.kernels.batch import Batch, Indices
 from tokenmill_worker.scheduling.sequence import Chunk
 
 

@@ -5,7 +5,7 @@ import codecs
 from tokenmill.events import Finished
 from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_worker.stops import StopStrings
+from tokenmill_worker.text.stops import StopStrings
 
 
 class OutputRules:

@@ -8,18 +8,18 @@ from collections import abc
 from tokenmill.events import Ended, Event, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_worker.forward import Forward, Results, Work
+from tokenmill_worker.engine.choices import Choice, Progress
+from tokenmill_worker.engine.overlap import Overlap
+from tokenmill_worker.engine.passes import Forward, Results, Work
 from tokenmill_worker.interface import Capacity, EngineStats
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.output import OutputRules
-from tokenmill_worker.overlap import Overlap
-from tokenmill_worker.progress import Choice, Progress
 from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
 from tokenmill_worker.scheduling.blocks import BlockPool
 from tokenmill_worker.scheduling.scheduler import Scheduler
 from tokenmill_worker.scheduling.sequence import Group, Sequence
 from tokenmill_worker.speculation.propose import NgramProposer, max_drafting_tokens
 from tokenmill_worker.speculation.verify import verify
+from tokenmill_worker.text.output import OutputRules
 
 _GRAMMAR_POLL_SECONDS = 0.001
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenmill_worker.kernels.interface import Projection
 from tokenmill_worker.kernels.reference.forward import TorchKernels
-from tokenmill_worker.model import capacity
+from tokenmill_worker.loading import capacity
 from tokenmill_worker.model.architecture import Architecture
 from tokenmill_worker.model.decoder import Decoder
 from tokenmill_worker.model.runner import Runner

@@ -1,0 +1,1 @@
+"""The built-in engine, which batches jobs through a model and a sampler."""

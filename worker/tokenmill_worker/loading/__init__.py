@@ -1,0 +1,1 @@
+"""Brings a model up on its device, and sizes its KV cache."""

@@ -1,0 +1,1 @@
+"""Turns tokens into text, and finds where a choice stops. It never imports torch."""
