@@ -25,7 +25,7 @@ from tests.worker.engine.test_invariance import PROMPTS
 from tokenmill.events import Token
 from tokenmill.jobs import Status
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker.engine import build as assembly
+from tokenmill_worker.engine import build
 from tokenmill_worker.engine import overlap
 from tokenmill_worker.sampling.sampler import create_sampler
 from tokenmill_worker.scheduling.scheduler import Scheduler
@@ -196,9 +196,9 @@ def test_only_the_step_that_preempts_waits(tiny, traced):
 def test_a_worker_overlaps_on_cuda_unless_it_speculates(
     tiny, sampler, traced, monkeypatch, device, speculate, overlaps
 ):
-    monkeypatch.setattr(assembly, "create_sampler", lambda *_, **__: sampler)
+    monkeypatch.setattr(build, "create_sampler", lambda *_, **__: sampler)
     options = WorkerSettings(speculate=speculate)
-    engine = assembly.build_engine(tiny, options, device, lambda card, **_: ScriptedModel(card))
+    engine = build.build_engine(tiny, options, device, lambda card, **_: ScriptedModel(card))
     run = Run(engine).add(make_job(tiny, "a")).step()
     assert traced(run) == (OVERLAPPED if overlaps else "schedule launch sync detokenise")
 

@@ -19,7 +19,7 @@ from tests.worker.gpu.on_device.shapes import architecture_of
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker.engine import build as assembly
+from tokenmill_worker.engine import build
 from tokenmill_worker.kernels.gpu.inputs import lay_out
 from tokenmill_worker.kernels.reference.attention import weigh_ungrouped
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
@@ -148,7 +148,7 @@ def test_with_no_triton_and_a_wrong_sampler_the_twins_serve_and_are_counted(monk
     monkeypatch.setitem(sys.modules, "tokenmill_worker.kernels.gpu.forward", None)
     monkeypatch.setattr(sampler, "tuned_kernels", lambda *_: Flattening())
     monkeypatch.setattr(sampler, "compare_sampler", lambda *it: compare_sampler(*it[:2], CPU))
-    engine = assembly.build_engine(tiny, WorkerSettings(), "cuda", load_model)
+    engine = build.build_engine(tiny, WorkerSettings(), "cuda", load_model)
     assert engine.stats.kernel_fallbacks == 5
     assert len(ids_of(run_one(engine, make_job(tiny, [3], ignore_eos=True)))) == 12
 
