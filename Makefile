@@ -53,7 +53,7 @@ gpu-check:
 
 # Rewrites the tables of docs/configuration.md from the settings classes.
 docs: $(INSTALLED)
-	$(BIN)/python -m tests.ops.flag_tables
+	$(BIN)/python -m tools.flag_tables
 
 # Records the installed versions. A local suffix such as +cpu names a build that few indexes have.
 pins:

@@ -20,9 +20,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks.turns import print_table
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import free_port, wait_for
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import free_port, wait_for
 from tokenmill.catalog import ModelCard, open_model
 
 URL = "/v1/chat/completions"

@@ -17,9 +17,9 @@ import uvloop
 
 from benchmarks.product import cpu_seconds, python
 from benchmarks.turns import Figures, in_turns, print_table
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import free_port, wait_for
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import free_port, wait_for
 from tokenmill.catalog import open_model
 
 _STREAMS, _TOKENS = 500, 200

@@ -12,9 +12,9 @@ import httpx
 
 from benchmarks.product import STANDARD, python, serving
 from benchmarks.turns import print_table
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import wait_for
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tokenmill.catalog import open_model
 from tokenmill_ops.bench.workload import Prompt, token_prompts
 

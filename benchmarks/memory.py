@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.product import serving
 from benchmarks.turns import print_table
-from tests.support import MODEL
+from harness import MODEL
 from tokenmill.catalog import open_model
 
 _CACHE_TOKENS = 2048

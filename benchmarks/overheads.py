@@ -12,7 +12,7 @@ import httpx
 
 from benchmarks.product import STANDARD, measure, serving
 from benchmarks.turns import Figures, in_turns, print_table
-from tests.support import MODEL
+from harness import MODEL
 from tokenmill.catalog import open_model
 from tokenmill.events import Ended
 from tokenmill.jobs import Job

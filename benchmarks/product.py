@@ -13,8 +13,8 @@ import psutil
 import uvloop
 
 from benchmarks.turns import Figures
-from tests.support import MODEL
-from tests.support.waiting import free_port, wait_for
+from harness import MODEL
+from harness.waiting import free_port, wait_for
 from tokenmill_ops.bench.client import Target
 from tokenmill_ops.bench.load import run_benchmark
 from tokenmill_ops.bench.workload import Load, Workload

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.product import STANDARD, measure, serving
 from benchmarks.throughput import CLIENT_COUNTS
 from benchmarks.turns import in_turns, print_table
-from tests.support import MODEL
+from harness import MODEL
 from tokenmill.catalog import open_model
 from tokenmill.settings import DEFAULT_MODEL
 from tokenmill_ops.bench.workload import Clients

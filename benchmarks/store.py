@@ -12,8 +12,8 @@ import uvloop
 
 from benchmarks.product import STANDARD, cpu_seconds, measure
 from benchmarks.turns import Figures, in_turns, print_table
-from tests.support import MODEL
-from tests.support.fleet import Fleet
+from harness import MODEL
+from harness.fleet import Fleet
 from tokenmill.broker.producer import Producer, Terms
 from tokenmill.broker.store import Store
 from tokenmill.catalog import open_model

@@ -3,8 +3,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import MODEL
-from tests.support.fleet import Fleet
+from harness import MODEL
+from harness.fleet import Fleet
 from tokenmill.catalog import open_model
 
 settings.register_profile(

@@ -3,9 +3,9 @@
 import openai
 import pytest
 
-from tests.support import MODEL
-from tests.support.scripted import script_text
-from tests.support.waiting import wait_for
+from harness import MODEL
+from harness.scripted import script_text
+from harness.waiting import wait_for
 
 
 def test_a_background_response_survives_restarts_and_resumes_at_any_front_end(fleet):

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support import MODEL
-from tests.support.fleet import read_events
-from tests.support.scripted import script_text
+from harness import MODEL
+from harness.fleet import read_events
+from harness.scripted import script_text
 
 SAY = script_text("One two three four five.")
 BODIES = {

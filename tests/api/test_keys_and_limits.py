@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import MODEL
+from harness import MODEL
 from tokenmill.errors import StartupError
 from tokenmill_api.http.auth import Keys
 from tokenmill_api.jobs.quotas import Quotas

@@ -4,10 +4,11 @@ import signal
 
 import pytest
 
-from tests.support import APPLE, MODEL
-from tests.support.fleet import Fleet
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import free_port, wait_for
+from tests.support import APPLE
 from tests.support.observing import Scrape
-from tests.support.waiting import free_port, wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
 

@@ -5,11 +5,12 @@ import re
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import APPLE, GARDEN, MODEL
-from tests.support.fleet import Fleet
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.scripted import RAISE, script, script_text
+from harness.waiting import PATIENCE_SECONDS
+from tests.support import APPLE, GARDEN
 from tests.support.observing import find_program
-from tests.support.scripted import RAISE, script, script_text
-from tests.support.waiting import PATIENCE_SECONDS
 
 FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

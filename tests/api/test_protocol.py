@@ -11,9 +11,10 @@ import tokenizers
 from safetensors.numpy import save_file
 from tokenizers import decoders, normalizers
 
-from tests.support import APPLE, EOS, GARDEN, MODEL
-from tests.support.fleet import Fleet
-from tests.support.scripted import script, script_text
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.scripted import script, script_text
+from tests.support import APPLE, EOS, GARDEN
 from tokenmill.catalog import open_model
 
 # The SDK marks /v1/completions so.

@@ -9,9 +9,10 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from harness import MODEL
+from harness.scripted import script, script_text
 from tests.api.test_protocol import chat, choices_of, complete, force
-from tests.support import APPLE, GARDEN, MODEL, NEWLINE
-from tests.support.scripted import script, script_text
+from tests.support import APPLE, GARDEN, NEWLINE
 
 # The SDK marks /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

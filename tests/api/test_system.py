@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import MODEL
+from harness import MODEL
 from tokenmill import __version__
 from tokenmill_api.dialects.registry import DIALECTS
 from tokenmill_api.limits import MAX_BODY_BYTES

@@ -7,6 +7,8 @@ import openai
 import pytest
 from fastapi.routing import iter_route_contexts
 
+from harness import MODEL
+from harness.fleet import Fleet
 from tests.api.batches.rig import (
     CHAT,
     COMPLETIONS,
@@ -19,8 +21,6 @@ from tests.api.batches.rig import (
     start_batch,
     start_chores,
 )
-from tests.support import MODEL
-from tests.support.fleet import Fleet
 from tokenmill.settings import ApiSettings
 from tokenmill_api.app import create_app
 

@@ -1,7 +1,8 @@
 import pytest
 
+from harness import MODEL
 from tests.api.dialects.rig import CHAT, HELLO, WEATHER, tools_for
-from tests.support import APPLE, EOS, GARDEN, MODEL
+from tests.support import APPLE, EOS, GARDEN
 from tokenmill_api.limits import MAX_TOKENIZE_LENGTH
 
 

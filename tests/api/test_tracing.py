@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.fleet import Fleet
-from tests.support.scripted import RAISE
-from tests.support.waiting import wait_for
+from harness.fleet import Fleet
+from harness.scripted import RAISE
+from harness.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill.tracing import Tracer
 

@@ -6,6 +6,10 @@ from types import SimpleNamespace
 import openai
 import pytest
 
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.scripted import NAN, script_text
+from harness.waiting import wait_for
 from tests.api.batches.rig import (
     COMPLETIONS,
     Receiver,
@@ -15,10 +19,6 @@ from tests.api.batches.rig import (
     start_batch,
     start_chores,
 )
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.scripted import NAN, script_text
-from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_api.webhooks.destinations import parse_destinations
 

@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import wait_for
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tokenmill.catalog import open_model
 
 

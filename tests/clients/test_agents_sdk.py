@@ -11,6 +11,7 @@ from agents import (
 )
 from openai import AsyncOpenAI
 
+from harness import MODEL
 from tests.clients.weather import (
     ANSWER,
     QUESTION,
@@ -21,7 +22,6 @@ from tests.clients.weather import (
     City,
     Weather,
 )
-from tests.support import MODEL
 
 
 @pytest.fixture(params=[OpenAIResponsesModel, OpenAIChatCompletionsModel])

@@ -7,6 +7,7 @@ import pytest
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 
+from harness import MODEL
 from tests.clients.weather import (
     ANSWER,
     QUESTION,
@@ -16,7 +17,6 @@ from tests.clients.weather import (
     WEATHER_QUESTION,
     Weather,
 )
-from tests.support import MODEL
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -7,6 +7,7 @@ import litellm
 import openai
 import pytest
 
+from harness import MODEL
 from tests.clients.weather import (
     ANSWER,
     QUESTION,
@@ -17,7 +18,6 @@ from tests.clients.weather import (
     Weather,
     asking,
 )
-from tests.support import MODEL
 
 TOOLS = [openai.pydantic_function_tool(Weather)]
 

@@ -7,7 +7,7 @@ import pytest
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
-from tests.support import MODEL
+from harness import MODEL
 
 TASK_FOLDER = Path(__file__).with_name("task")
 

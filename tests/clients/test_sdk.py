@@ -2,6 +2,7 @@
 
 import openai
 
+from harness import MODEL
 from tests.clients.weather import (
     ANSWER,
     REPORT,
@@ -11,7 +12,6 @@ from tests.clients.weather import (
     Weather,
     asking,
 )
-from tests.support import MODEL
 
 TOOLS = [openai.pydantic_function_tool(Weather)]
 GREEDY = {"model": MODEL, "temperature": 0}

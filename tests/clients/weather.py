@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tests.support.scripted import script_text
+from harness.scripted import script_text
 
 QUESTION = "What is the capital of France?"
 WEATHER_QUESTION = "What is the weather in Oslo?"

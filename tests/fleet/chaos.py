@@ -15,10 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tests.fleet.chaos_clients import make_requests
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import wait_for
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import open_model
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import httpx
 
-from tests.support.fleet import read_events
+from harness.fleet import read_events
 
 _GIVE_UP_SECONDS = 600
 # These differ between two runs of one request by design.

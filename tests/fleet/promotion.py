@@ -1,8 +1,8 @@
 """What must hold when a pool's keys pass to another server, whatever made them."""
 
+from harness import MODEL
+from harness.waiting import wait_for
 from tests.fleet.test_failover import stream_through, undisturbed
-from tests.support import MODEL
-from tests.support.waiting import wait_for
 from tokenmill.broker.keys import Kind, pool_key
 
 HELLO = {"model": MODEL, "prompt": "Hello", "max_tokens": 3}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness.redis_server import RedisServer
+from harness.waiting import wait_for
 from tests.api.batches.rig import (
     answers,
     row,
@@ -11,8 +13,6 @@ from tests.api.batches.rig import (
     stored_files,
     wait_for_batch,
 )
-from tests.support.redis_server import RedisServer
-from tests.support.waiting import wait_for
 from tokenmill.broker.keys import Kind, ledger_key, pool_key
 
 ROWS = [row(str(number)) for number in range(400)]

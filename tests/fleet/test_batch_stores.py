@@ -8,6 +8,10 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
+from harness.fleet import Fleet
+from harness.processes import Process
+from harness.redis_server import RedisServer
+from harness.waiting import wait_for
 from tests.api.batches.rig import (
     RESPONSES,
     Receiver,
@@ -16,11 +20,7 @@ from tests.api.batches.rig import (
     run_batch,
     start_chores,
 )
-from tests.support.fleet import Fleet
-from tests.support.processes import Process
-from tests.support.redis_server import RedisServer
 from tests.support.replication import Cluster, SentinelGroup
-from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_api.chores.connection import connect
 from tokenmill_api.files.storage import Storage

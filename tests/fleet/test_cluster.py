@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.fleet import Fleet
+from harness.redis_server import RedisServer
+from harness.waiting import wait_for
 from tests.fleet.promotion import HELLO, check_handover
-from tests.support.fleet import Fleet
-from tests.support.redis_server import RedisServer
 from tests.support.replication import PASSWORD, Cluster, slot_of, tell
-from tests.support.waiting import wait_for
 from tokenmill.broker.keys import Kind, idempotency_key, pool_key, pool_prefix
 from tokenmill.broker.store import check_store
 from tokenmill.catalog import pool_for

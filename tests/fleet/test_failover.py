@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import MODEL, scripted
-from tests.support.fleet import read_events
-from tests.support.waiting import wait_for
+from harness import MODEL, scripted
+from harness.fleet import read_events
+from harness.waiting import wait_for
 
 LEASE = 1.5
 # Several choices, penalties, a stop string that holds text back, split characters and logprobs.

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.waiting import wait_for
+from harness.waiting import wait_for
 
 ENDLESS = {"prompt": "On and on", "max_tokens": 8000}
 

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tests.fleet.promotion import ENDLESS, HELLO, check_handover
-from tests.support.fleet import Fleet
 from tests.support.replication import (
     PASSWORD,
     SENTINEL_PASSWORD,
@@ -15,7 +16,6 @@ from tests.support.replication import (
     is_primary,
     wait_for_replica,
 )
-from tests.support.waiting import wait_for
 from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError
 from tokenmill_ops.store import bundled_server

@@ -6,10 +6,10 @@ import subprocess
 import openai
 import pytest
 
+from harness.fleet import Fleet
+from harness.redis_server import RedisServer
+from harness.waiting import free_port, wait_for
 from tests.fleet.test_failover import DEMANDING, stream_through, undisturbed
-from tests.support.fleet import Fleet
-from tests.support.redis_server import RedisServer
-from tests.support.waiting import free_port, wait_for
 from tokenmill.broker.address import public_url
 from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError

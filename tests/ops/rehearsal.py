@@ -11,9 +11,9 @@ import redis
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from harness.waiting import free_port, wait_for
 from tests.ops.deployment import requirements_for
 from tests.ops.serving import TOKENMILL, environment
-from tests.support.waiting import free_port, wait_for
 from tokenmill.settings import DEFAULT_MODEL
 from tokenmill_ops.store import bundled_server
 

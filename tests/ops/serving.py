@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from tests.support.waiting import wait_for
+from harness.waiting import wait_for
 
 TOKENMILL = [sys.executable, "-m", "tokenmill_ops"]
 

@@ -10,10 +10,10 @@ import subprocess
 import pytest
 from rich.console import Console
 
+from harness.fleet import Fleet
+from harness.waiting import free_port
 from tests.api.batches.rig import CHAT, COMPLETIONS, jsonl, row, start_chores, text_of
 from tests.ops.serving import TOKENMILL, environment
-from tests.support.fleet import Fleet
-from tests.support.waiting import free_port
 from tokenmill.errors import StartupError
 from tokenmill_ops.batch.client import Client
 from tokenmill_ops.batch.meter import Meter, describe

@@ -3,8 +3,8 @@ import sys
 import psutil
 import pytest
 
+from harness.waiting import wait_for
 from tests.ops.serving import is_gone
-from tests.support.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_ops.supervisor.child import Child, Service, backoff_seconds, tokenmill_command
 

@@ -10,6 +10,7 @@ import zipfile
 import openai
 import pytest
 
+from harness.waiting import PATIENCE_SECONDS, wait_for
 from tests.ops.deployment import (
     ROOT,
     SECRETS,
@@ -19,7 +20,6 @@ from tests.ops.deployment import (
     manifests_of,
 )
 from tests.ops.rehearsal import Rehearsal, distributions_in
-from tests.support.waiting import PATIENCE_SECONDS, wait_for
 from tokenmill.broker.store import check_store
 from tokenmill.jobs import Lane
 from tokenmill.settings import DEFAULT_MODEL

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.ops.flag_tables import FIELDS, PAGE, rows_of, with_current_tables
+from tools.flag_tables import FIELDS, PAGE, rows_of, with_current_tables
 
 
 def test_the_tables_of_flags_are_current():

@@ -3,7 +3,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 from tokenmill.errors import StartupError
 from tokenmill_ops import doctor
 from tokenmill_ops.cli import build_app

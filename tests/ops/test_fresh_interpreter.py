@@ -7,8 +7,8 @@ import sys
 import httpx
 import pytest
 
+from harness.waiting import free_port, wait_for
 from tests.ops.serving import environment, is_ready
-from tests.support.waiting import free_port, wait_for
 from tokenmill_ops.cli import COMMANDS
 
 # The program itself, which names the heavy libraries that it holds when it exits or is asked.

@@ -10,9 +10,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.fleet import Fleet
+from harness.fleet import Fleet
+from harness.waiting import free_port
 from tests.support.observing import Scrape, find_program
-from tests.support.waiting import free_port
 from tokenmill.broker.fleet import LaneState, PoolState, WorkerReport, wanted_workers
 from tokenmill.jobs import Lane
 from tokenmill_ops.autoscaler import Demand, Policy, Scale, decide

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.waiting import wait_for
+from harness.waiting import wait_for
 from tokenmill_ops.autoscaler import Policy
 from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE, Service
 from tokenmill_ops.supervisor.pool import WorkerPool

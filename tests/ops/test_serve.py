@@ -9,9 +9,9 @@ import httpx
 import psutil
 import pytest
 
+from harness.waiting import wait_for
 from tests.ops.serving import is_gone, is_ready, serving
 from tests.support.checkpoints import make_checkpoint
-from tests.support.waiting import wait_for
 from tokenmill_ops.bench.client import Target
 from tokenmill_ops.bench.load import run_benchmark
 from tokenmill_ops.bench.workload import Clients, Workload

@@ -6,9 +6,9 @@ import sys
 import pytest
 from rich.console import Console
 
-from tests.support import MODEL
-from tests.support.fleet import Fleet as RunningFleet
-from tests.support.waiting import wait_for
+from harness import MODEL
+from harness.fleet import Fleet as RunningFleet
+from harness.waiting import wait_for
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.errors import StartupError
 from tokenmill_ops.status import Fleet, FleetReader, Model, Queue, render

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import redis
 
-from tests.support.waiting import wait_for
+from harness.waiting import wait_for
 from tokenmill.errors import StartupError
 from tokenmill_ops.store import bundled_server, claim_store, find_server
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from harness.scripted import RAISE
+from harness.waiting import wait_for
 from tests.support.observing import json_lines
-from tests.support.scripted import RAISE
-from tests.support.waiting import wait_for
 from tokenmill.jobs import new_job_id
 from tokenmill.logs import JsonFormatter, TextFormatter
 

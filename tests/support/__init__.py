@@ -1,6 +1,4 @@
-"""Real parts and scripted models for the tests to stand on."""
+"""Checkpoints, plugins and replicated stores that tests of several packages use."""
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-# Token ids of that model.
+# Token ids of the harness's model.
 EOS, NEWLINE, GARDEN, APPLE = 2, 198, 4480, 11977

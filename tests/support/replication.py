@@ -8,8 +8,8 @@ from contextlib import ExitStack
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
-from tests.support.redis_server import RedisServer
-from tests.support.waiting import free_port, wait_for
+from harness.redis_server import RedisServer
+from harness.waiting import free_port, wait_for
 
 SERVICE = "mill"
 PASSWORD, SENTINEL_PASSWORD = "hush-store", "hush-sentinel"

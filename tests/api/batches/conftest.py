@@ -1,9 +1,9 @@
 import pytest
 
+from harness import MODEL
+from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tests.api.batches.rig import start_chores
-from tests.support import MODEL
-from tests.support.fleet import Fleet
-from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="package")

@@ -5,10 +5,10 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support import MODEL
-from tests.support.processes import Process
-from tests.support.scripted import script_text
-from tests.support.waiting import wait_for
+from harness import MODEL
+from harness.processes import Process
+from harness.scripted import script_text
+from harness.waiting import wait_for
 from tokenmill.settings import ChoresSettings
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

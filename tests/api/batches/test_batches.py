@@ -5,6 +5,9 @@ import json
 import openai
 import pytest
 
+from harness import MODEL
+from harness.scripted import NAN, script_text
+from harness.waiting import wait_for
 from tests.api.batches.rig import (
     CHAT,
     COMPLETIONS,
@@ -19,9 +22,6 @@ from tests.api.batches.rig import (
     text_of,
     wait_for_batch,
 )
-from tests.support import MODEL
-from tests.support.scripted import NAN, script_text
-from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize("url", [CHAT, COMPLETIONS, RESPONSES])

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.waiting import wait_for
 from tests.api.batches.rig import stored_files
-from tests.support.waiting import wait_for
 from tokenmill.errors import RequestError
 from tokenmill_api.files.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form
 

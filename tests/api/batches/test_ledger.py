@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 from tokenmill.broker.keys import LEDGER, Kind, ledger_key, pool_key
 from tokenmill.broker.store import Store
 from tokenmill_api.ledger.agenda import Chore, LeaseLost

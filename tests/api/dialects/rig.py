@@ -7,7 +7,8 @@ from functools import cache
 import pytest
 import tokenizers
 
-from tests.support import EOS, MODEL
+from harness import MODEL
+from tests.support import EOS
 from tokenmill.catalog import open_model
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Finished, Prefilled, Token

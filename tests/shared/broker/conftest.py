@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 from tokenmill.broker.consumer import Consumer, Room, Write
 from tokenmill.broker.feed import Feed
 from tokenmill.broker.log import LogReader

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from tests.support.scripted import ScriptedModel
+from harness.scripted import ScriptedModel
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.params import SamplingParams

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from harness.scripted import ScriptedModel
 from tests.support import GARDEN
-from tests.support.scripted import ScriptedModel
 from tests.worker.engine.driver import (
     Recorder,
     Run,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.scripted import NAN, RAISE, ScriptedModel, script
+from harness.scripted import NAN, RAISE, ScriptedModel, script
 from tests.worker.engine.driver import (
     Recorder,
     Run,

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scripted import ScriptedModel, script_text
+from harness.scripted import ScriptedModel, script_text
 from tests.worker.engine.driver import Run, content_of, make_engine, make_job, run_one
 from tokenmill.jobs import Status
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scripted import NAN, RAISE, ScriptedModel, script, script_text
+from harness.scripted import NAN, RAISE, ScriptedModel, script, script_text
 from tests.worker.engine.driver import (
     Recorder,
     Run,
@@ -25,8 +25,7 @@ from tests.worker.engine.test_invariance import PROMPTS
 from tokenmill.events import Token
 from tokenmill.jobs import Status
 from tokenmill.settings import WorkerSettings
-from tokenmill_worker.engine import build
-from tokenmill_worker.engine import overlap
+from tokenmill_worker.engine import build, overlap
 from tokenmill_worker.sampling.sampler import create_sampler
 from tokenmill_worker.scheduling.scheduler import Scheduler
 from tokenmill_worker.text.output import Output

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
 
+from harness.scripted import script, script_text
 from tests.support import APPLE, EOS, GARDEN
-from tests.support.scripted import script, script_text
 from tests.worker.engine.driver import (
     finish_of,
     ids_of,

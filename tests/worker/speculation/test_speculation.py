@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.scripted import ScriptedModel, script_text
+from harness.scripted import ScriptedModel, script_text
 from tests.worker.engine.driver import Recorder, make_engine, make_job, run_all, run_one, text_of
 from tokenmill_worker.speculation.propose import NgramProposer
 

@@ -6,7 +6,7 @@ import signal
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["__main__", "tokenmill_api.main", "tokenmill_worker.main", "tests.support.scripted"]
+    ["__main__", "tokenmill_api.main", "tokenmill_worker.main", "harness.scripted"]
 )
 
 
@@ -62,7 +62,7 @@ def run_api(settings):
 
 def run_worker(settings, step_seconds):
     """With `step_seconds` the forward pass is scripted and takes that long. None is the model."""
-    from tests.support.scripted import ScriptedModel
+    from harness.scripted import ScriptedModel
     from tokenmill_worker.main import run
 
     def load_scripted(card, *, kv_cache_tokens, **_):

@@ -3,7 +3,7 @@ import subprocess
 
 import redis
 
-from tests.support.waiting import free_port, wait_for
+from harness.waiting import free_port, wait_for
 from tokenmill_ops.store import find_server
 
 

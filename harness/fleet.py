@@ -7,10 +7,10 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import MODEL
-from tests.support.processes import Process, run_api, run_worker
-from tests.support.redis_server import RedisServer
-from tests.support.waiting import PATIENCE_SECONDS, free_port, wait_for
+from harness import MODEL
+from harness.processes import Process, run_api, run_worker
+from harness.redis_server import RedisServer
+from harness.waiting import PATIENCE_SECONDS, free_port, wait_for
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import pool_for
 from tokenmill.settings import ApiSettings, WorkerSettings

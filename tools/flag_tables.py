@@ -8,7 +8,7 @@ from unittest import mock
 from tokenmill_ops.cli import COMMANDS
 from tokenmill_ops.flags import choices_of, default_of, flag_for, settings_class_of, variable_for
 
-PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
+PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 FIELDS = {command.__name__: settings_class_of(command).model_fields for command in COMMANDS}
 
 
