@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from harness import MODEL
 from harness.scripted import script, script_text
-from tests.api.test_protocol import chat, choices_of, complete, force
+from tests.api.routes.test_protocol import chat, choices_of, complete, force
 from tests.support import APPLE, GARDEN, NEWLINE
 
 # The SDK marks /v1/completions so.
