@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tokenmill.errors import StartupError
-from tokenmill_ops.bench.client import Reply, Target
+from tokenmill_ops.bench.client import Target, TimedReply
 from tokenmill_ops.bench.load import run_benchmark
 from tokenmill_ops.bench.report import Percentiles, summarise
 from tokenmill_ops.bench.workload import Clients, PoissonArrivals, Workload
@@ -142,8 +142,8 @@ async def test_a_server_that_refuses_the_workload_is_one_clear_error(peer):
 
 
 def test_figures_come_from_the_requests_that_succeeded():
-    replies = [Reply(10, [10 + wait, 20, 20.5], output_tokens=3) for wait in (1, 2, 3, 4)]
-    failed = Reply(10, [99], output_tokens=1, failure="lost")
+    replies = [TimedReply(10, [10 + wait, 20, 20.5], output_tokens=3) for wait in (1, 2, 3, 4)]
+    failed = TimedReply(10, [99], output_tokens=1, failure="lost")
     run = summarise(Clients(5), [*replies, failed], seconds=6)
     assert (run.output_tokens_per_second, run.failed, run.failures) == (2, 1, {"lost": 1})
     assert run.time_to_first_token_ms == Percentiles(2000, 4000)

@@ -7,7 +7,7 @@ import msgspec
 
 from tokenmill_api.batches.scratch import read_results, split_row, temporary_database
 from tokenmill_api.files.storage import Storage, new_file_path
-from tokenmill_api.ledger.agenda import LeaseLost, Turn
+from tokenmill_api.ledger.agenda import ChoreLease, LeaseLost
 from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
 from tokenmill_api.ledger.records import Batch, BatchStatus, NewRecord, new_file
 
@@ -18,7 +18,7 @@ _NOT_RUN = {
 }
 
 
-async def assemble(ledger: Ledger, storage: Storage, turn: Turn) -> None:
+async def assemble(ledger: Ledger, storage: Storage, turn: ChoreLease) -> None:
     batch, checkpoint, *_ = await ledger.progress(turn.subject)
     unspilled = await ledger.unspilled_results(batch.id)
     paths = {"output": new_file_path(), "error": new_file_path()}
@@ -68,7 +68,7 @@ def _record(batch: Batch, name: str, path: str, size: int) -> NewRecord:
 
 def _write(
     storage: Storage,
-    turn: Turn,
+    turn: ChoreLease,
     batch: Batch,
     checkpoint: Checkpoint,
     unspilled: bytes,

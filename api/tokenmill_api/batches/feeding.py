@@ -23,7 +23,7 @@ from tokenmill_api.batches.scratch import Result, scratch_path, split_row, write
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.replies import Reply
-from tokenmill_api.ledger.agenda import Chore, LeaseLost, Turn
+from tokenmill_api.ledger.agenda import Chore, ChoreLease, LeaseLost
 from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger, Progress, Row
 from tokenmill_api.ledger.records import Batch, BatchStatus
 
@@ -84,7 +84,7 @@ class Feeder:
         self._terms = terms
         self._window = window
 
-    async def feed(self, turn: Turn) -> float | None:
+    async def feed(self, turn: ChoreLease) -> float | None:
         """Returns the seconds until the batch needs another turn, if it does."""
         window = self._window or await self._window_for_fleet()
         progress = await self._ledger.progress(turn.subject)
@@ -108,7 +108,7 @@ class Feeder:
         places = sum(worker.max_batch for state in states for worker in state.workers)
         return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
 
-    async def _run_round(self, turn: Turn, progress: Progress, window: int) -> float | None:
+    async def _run_round(self, turn: ChoreLease, progress: Progress, window: int) -> float | None:
         batch, before, now_ms, sharers = progress
         window = max(window // sharers, min(window, _LEAST_SHARE))
         rows = {row.number: row for row in before.window}
@@ -186,7 +186,7 @@ class Feeder:
             this.next_row += 1
             this.next_offset += len(line)
 
-    async def _commit(self, turn: Turn, this: _Round) -> None:
+    async def _commit(self, turn: ChoreLease, this: _Round) -> None:
         batch, before = this.batch, this.before
         results = b"".join(result.encode() for result in this.results)
         unspilled_bytes, last_part = before.unspilled_bytes + len(results), before.last_part

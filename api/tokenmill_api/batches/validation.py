@@ -11,7 +11,7 @@ import msgspec
 from tokenmill_api.batches.lines import Fault, Line, endpoint_of, read_lines
 from tokenmill_api.batches.scratch import encode_row, scratch_path, temporary_database
 from tokenmill_api.files.storage import Storage
-from tokenmill_api.ledger.agenda import Chore, LeaseLost, Turn
+from tokenmill_api.ledger.agenda import Chore, ChoreLease, LeaseLost
 from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
 from tokenmill_api.ledger.records import Batch, BatchStatus, File
 
@@ -39,7 +39,7 @@ class _Named(msgspec.Struct):
     model: Any = None
 
 
-async def validate(ledger: Ledger, storage: Storage, turn: Turn) -> None:
+async def validate(ledger: Ledger, storage: Storage, turn: ChoreLease) -> None:
     batch = await ledger.load(Batch, turn.subject)
     if batch is None:
         raise LeaseLost
@@ -68,7 +68,7 @@ async def validate(ledger: Ledger, storage: Storage, turn: Turn) -> None:
     return await ledger.commit(turn, batch, change, Checkpoint(rows_path=rows_path))
 
 
-async def fail(ledger: Ledger, turn: Turn, batch: Batch, faults: list[Fault]) -> None:
+async def fail(ledger: Ledger, turn: ChoreLease, batch: Batch, faults: list[Fault]) -> None:
     errors = msgspec.json.encode(faults).decode()
     change = Change(fields={"errors_json": errors}, status=BatchStatus.FAILED)
     await ledger.commit(turn, batch, change)
@@ -99,7 +99,7 @@ def survey_file(
     return survey
 
 
-def _copy(storage: Storage, source: str, target: str, endpoint: str, turn: Turn) -> Survey:
+def _copy(storage: Storage, source: str, target: str, endpoint: str, turn: ChoreLease) -> Survey:
     with storage.open(source) as file, storage.writing(target) as rows:
 
         def keep(line: Line) -> None:

@@ -14,7 +14,7 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 from rq.timeouts import BaseDeathPenalty
 
-from tokenmill_api.ledger.agenda import Chore, Turn
+from tokenmill_api.ledger.agenda import Chore, ChoreLease
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ _JOB_SECONDS = 60
 class _ChoreJob(Job):
     """Runs a chore and nothing else, whatever function its record names."""
 
-    run_turn: Callable[[Turn], None]
+    run_turn: Callable[[ChoreLease], None]
 
     def perform(self) -> None:
         chore, subject, lease = self.args
-        self.run_turn(Turn(Chore(chore), subject, lease))
+        self.run_turn(ChoreLease(Chore(chore), subject, lease))
 
 
 class _NoTimeLimit(BaseDeathPenalty):
@@ -47,7 +47,7 @@ class _NoTimeLimit(BaseDeathPenalty):
 class _ThreadWorker(SimpleWorker):
     death_penalty_class = _NoTimeLimit
     max_connection_wait_time = _RESTART_SECONDS
-    run_turn: Callable[[Turn], None]
+    run_turn: Callable[[ChoreLease], None]
 
     def execute_job(self, job: Job, queue: Queue) -> None:
         if isinstance(job, _ChoreJob):
@@ -69,7 +69,7 @@ class _ThreadWorker(SimpleWorker):
 
 class Crew:
     def __init__(
-        self, connection: Redis, sizes: Mapping[Chore, int], run_turn: Callable[[Turn], None]
+        self, connection: Redis, sizes: Mapping[Chore, int], run_turn: Callable[[ChoreLease], None]
     ) -> None:
         """`run_turn` is called on a worker's thread, and blocks it for the chore's length."""
         self._connection = connection
@@ -89,7 +89,7 @@ class Crew:
             for place in range(size):
                 threading.Thread(target=self._work, args=(chore, place), daemon=True).start()
 
-    def offer(self, turn: Turn) -> None:
+    def offer(self, turn: ChoreLease) -> None:
         """Blocks."""
         self._queues[turn.chore].enqueue_call(
             f"tokenmill_api.chores.{turn.chore}",

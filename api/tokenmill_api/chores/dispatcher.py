@@ -11,7 +11,7 @@ from redis import Redis, RedisError
 
 from tokenmill.broker.store import StoreUnavailable
 from tokenmill_api.chores.crew import Crew
-from tokenmill_api.ledger.agenda import LEASE_SECONDS, Agenda, Chore, LeaseLost, Turn
+from tokenmill_api.ledger.agenda import LEASE_SECONDS, Agenda, Chore, ChoreLease, LeaseLost
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _DRAIN_SECONDS = 2
 
 
 class Duty(NamedTuple):
-    run: Callable[[Turn], Awaitable[float | None]]
+    run: Callable[[ChoreLease], Awaitable[float | None]]
     """Returns the seconds until the chore is due again, or None if it is done."""
     threads: int
 
@@ -36,7 +36,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         sizes = {chore: duty.threads for chore, duty in duties.items()}
         self._crew = Crew(connection, sizes, self._run_from_thread)
-        self._running: dict[Turn, asyncio.Task[None]] = {}
+        self._running: dict[ChoreLease, asyncio.Task[None]] = {}
         self._unqueued: set[asyncio.Task[None]] = set()
         self._has_news = asyncio.Event()
         self._is_without_rq = False
@@ -75,7 +75,7 @@ class Dispatcher:
             await self._offer(turn)
         return seconds
 
-    async def _offer(self, turn: Turn) -> None:
+    async def _offer(self, turn: ChoreLease) -> None:
         """Runs it here if rq's store will not take it: only chores can empty a full store."""
         try:
             await asyncio.to_thread(self._crew.offer, turn)
@@ -89,11 +89,11 @@ class Dispatcher:
         else:
             self._is_without_rq = False
 
-    def _run_from_thread(self, offered: Turn) -> None:
+    def _run_from_thread(self, offered: ChoreLease) -> None:
         if not self._is_stopping:
             asyncio.run_coroutine_threadsafe(self._run_turn(offered), self._loop).result()
 
-    async def _run_turn(self, offered: Turn) -> None:
+    async def _run_turn(self, offered: ChoreLease) -> None:
         with suppress(StoreUnavailable):  # the lease runs out, and the chore is due again
             if turn := await self._agenda.begin(offered):
                 self._running[turn] = asyncio.create_task(self._perform(turn))
@@ -103,7 +103,7 @@ class Dispatcher:
                     del self._running[turn]
                     self.wake()
 
-    async def _perform(self, turn: Turn) -> None:
+    async def _perform(self, turn: ChoreLease) -> None:
         renewing = asyncio.create_task(self._keep_lease(turn))
         try:
             again_in = await self._duties[turn.chore].run(turn)
@@ -116,7 +116,7 @@ class Dispatcher:
             renewing.cancel()
         await self._agenda.release(turn, again_in)
 
-    async def _keep_lease(self, turn: Turn) -> None:
+    async def _keep_lease(self, turn: ChoreLease) -> None:
         while not turn.is_over:
             await asyncio.sleep(_RENEW_SECONDS)
             with suppress(StoreUnavailable):

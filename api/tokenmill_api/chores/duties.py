@@ -10,7 +10,7 @@ from tokenmill_api.batches.lines import Fault
 from tokenmill_api.batches.validation import fail, validate
 from tokenmill_api.chores.dispatcher import Duty
 from tokenmill_api.files.storage import Storage
-from tokenmill_api.ledger.agenda import Chore, Turn
+from tokenmill_api.ledger.agenda import Chore, ChoreLease
 from tokenmill_api.ledger.ledger import Ledger
 
 logger = logging.getLogger(__name__)
@@ -19,14 +19,14 @@ _SCRATCH_LOST = Fault("storage_lost", "The batch's working files are no longer i
 
 
 def ledger_duties(ledger: Ledger, storage: Storage, feeder: Feeder) -> dict[Chore, Duty]:
-    async def expire(turn: Turn) -> None:
+    async def expire(turn: ChoreLease) -> None:
         await ledger.remove(turn.subject)
 
-    async def discard(turn: Turn) -> None:
+    async def discard(turn: ChoreLease) -> None:
         await storage.run(storage.remove, turn.subject)
 
     async def on_scratch(
-        stage: Callable[[Turn], Awaitable[float | None]], turn: Turn
+        stage: Callable[[ChoreLease], Awaitable[float | None]], turn: ChoreLease
     ) -> float | None:
         """Trying again would not bring a lost file back."""
         try:

@@ -33,8 +33,8 @@ class LeaseLost(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
-    """One run of a chore, under one lease."""
+class ChoreLease:
+    """Gives its holder one turn at a chore."""
 
     chore: Chore
     subject: str
@@ -55,28 +55,30 @@ class Agenda:
         """Does nothing if it is on the agenda already."""
         await self._store.run("add_chore", LEDGER, chore, subject, round(delay_seconds * 1000))
 
-    async def take(self, room: Mapping[Chore, int]) -> tuple[list[Turn], float]:
+    async def take(self, room: Mapping[Chore, int]) -> tuple[list[ChoreLease], float]:
         """Leases what is due and has room. Also returns the seconds until more is due."""
         lease = _new_lease()
         wanted = [each for chore, count in room.items() if count > 0 for each in (chore, count)]
         taken, next_ms = await self._store.run("take_chores", LEDGER, lease, _LEASE_MS, *wanted)
-        turns = [Turn(Chore(chore.decode()), subject.decode(), lease) for chore, subject in taken]
+        turns = [
+            ChoreLease(Chore(chore.decode()), subject.decode(), lease) for chore, subject in taken
+        ]
         return turns, next_ms / 1000
 
-    async def begin(self, offered: Turn) -> Turn | None:
+    async def begin(self, offered: ChoreLease) -> ChoreLease | None:
         """Swaps the lease for a new one, so that of two runs of one offer only the first begins."""
-        turn = Turn(offered.chore, offered.subject, _new_lease())
+        turn = ChoreLease(offered.chore, offered.subject, _new_lease())
         return turn if await self._hold(offered, turn.lease) else None
 
-    async def renew(self, turn: Turn) -> bool:
+    async def renew(self, turn: ChoreLease) -> bool:
         return await self._hold(turn, turn.lease)
 
-    async def release(self, turn: Turn, again_in_seconds: float | None) -> None:
+    async def release(self, turn: ChoreLease, again_in_seconds: float | None) -> None:
         """None strikes the chore off."""
         delay = () if again_in_seconds is None else (round(again_in_seconds * 1000),)
         await self._store.run("release_chore", LEDGER, turn.chore, turn.subject, turn.lease, *delay)
 
-    async def _hold(self, turn: Turn, lease: str) -> bool:
+    async def _hold(self, turn: ChoreLease, lease: str) -> bool:
         arguments = (turn.chore, turn.subject, turn.lease, lease, _LEASE_MS)
         return bool(await self._store.run("hold_chore", LEDGER, *arguments))
 

@@ -9,7 +9,7 @@ from tokenmill.broker.keys import LEDGER, Kind, ledger_key
 from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
 from tokenmill_api.jobs.idempotency import refusing_reuse
-from tokenmill_api.ledger.agenda import Agenda, Chore, LeaseLost, Turn
+from tokenmill_api.ledger.agenda import Agenda, Chore, ChoreLease, LeaseLost
 from tokenmill_api.ledger.records import RECORD_VERSION, Batch, BatchStatus, NewRecord, Record
 
 R = TypeVar("R", bound=Record)
@@ -64,7 +64,7 @@ class Progress(NamedTuple):
     """The tenant's unfinished batches, with this one."""
 
 
-class Claim(NamedTuple):
+class KeyReservation(NamedTuple):
     """An idempotency key, with the digest of its request."""
 
     key: str
@@ -78,7 +78,11 @@ class Ledger:
         self.agenda = Agenda(store)
 
     async def add(
-        self, kind: type[R], new: NewRecord, claim: Claim | None, first_chore: Chore | None = None
+        self,
+        kind: type[R],
+        new: NewRecord,
+        claim: KeyReservation | None,
+        first_chore: Chore | None = None,
     ) -> R:
         """Returns the earlier record instead, if an equal request had the same key."""
         if claim:
@@ -138,7 +142,7 @@ class Ledger:
 
     async def commit(
         self,
-        turn: Turn,
+        turn: ChoreLease,
         batch: Batch,
         change: Change,
         checkpoint: Checkpoint | None = None,

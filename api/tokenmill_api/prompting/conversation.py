@@ -36,7 +36,7 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class ReplyPlan:
     prompt: str
     grammar: str | None
     syntax: Syntax
@@ -44,13 +44,13 @@ class Turn:
     """False where the reply can only be calls."""
 
 
-def plan_turn(
+def plan_reply(
     conversation: Conversation,
     output: OutputFormat | None,
     model: ServedModel,
     *,
     skip_special_tokens: bool,
-) -> Turn:
+) -> ReplyPlan:
     template, tokenizer = conversation.template(model), model.card.tokenizer
     prompt = write_prompt(conversation, template)
     use, form = conversation.tool_use, tools.native_format(template) or HERMES
@@ -72,7 +72,7 @@ def plan_turn(
         calls=calls,
         skipped_markers=_special_tokens(markers, tokenizer) if skip_special_tokens else {},
     )
-    return Turn(prompt, grammar, syntax, has_text=not (use and use.is_required))
+    return ReplyPlan(prompt, grammar, syntax, has_text=not (use and use.is_required))
 
 
 def write_prompt(conversation: Conversation, template: ChatTemplate) -> str:

@@ -16,7 +16,7 @@ from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.streaming import json_response
 from tokenmill_api.jobs.idempotency import refusing_reuse
 from tokenmill_api.ledger.agenda import Chore
-from tokenmill_api.ledger.ledger import Claim
+from tokenmill_api.ledger.ledger import KeyReservation
 from tokenmill_api.ledger.records import (
     BATCH_LISTING,
     RECORD_VERSION,
@@ -26,7 +26,12 @@ from tokenmill_api.ledger.records import (
     NewRecord,
 )
 from tokenmill_api.routes.generate import IdempotencyKey
-from tokenmill_api.routes.records import MAX_LIFETIME_SECONDS, claim_for, find_record, list_records
+from tokenmill_api.routes.records import (
+    MAX_LIFETIME_SECONDS,
+    find_record,
+    list_records,
+    reservation_for,
+)
 
 router = APIRouter(prefix="/v1/batches", tags=["batches"])
 
@@ -56,14 +61,16 @@ async def create_batch(request: Request, idempotency_key: IdempotencyKey = None)
     body = await read_json(request)
     asked = BatchRequest.parse(body)
     new = _new_batch(asked, tenant_of(request), parts.batch_retention_seconds)
-    claim = claim_for(request, idempotency_key, body)
-    if claim and (earlier := await _find_earlier(request, claim)):
+    reservation = reservation_for(request, idempotency_key, body)
+    if reservation and (earlier := await _find_earlier(request, reservation)):
         return json_response(earlier.describe())
     file = await find_record(request, File, asked.input_file_id, "input_file_id")
     if file.purpose != "batch":
         message = f"The input file's purpose is {file.purpose!r}, and must be 'batch'."
         raise RequestError(message, param="input_file_id")
-    return json_response((await parts.ledger.add(Batch, new, claim, Chore.VALIDATE)).describe())
+    return json_response(
+        (await parts.ledger.add(Batch, new, reservation, Chore.VALIDATE)).describe()
+    )
 
 
 @router.get("")
@@ -92,11 +99,11 @@ async def cancel_batch(request: Request, batch_id: str) -> Response:
     return json_response(batch.describe())
 
 
-async def _find_earlier(request: Request, claim: Claim) -> Batch | None:
+async def _find_earlier(request: Request, reservation: KeyReservation) -> Batch | None:
     """A repeat is answered even if its file has gone since."""
     parts = front_end(request)
     with refusing_reuse():
-        batch_id = await find_job_id(parts.store, claim.key, claim.digest)
+        batch_id = await find_job_id(parts.store, reservation.key, reservation.digest)
     return await parts.ledger.load(Batch, batch_id) if batch_id else None
 
 

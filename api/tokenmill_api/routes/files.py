@@ -13,7 +13,12 @@ from tokenmill_api.http.streaming import json_response
 from tokenmill_api.ledger.ledger import Order
 from tokenmill_api.ledger.records import File, file_listing, new_file
 from tokenmill_api.routes.generate import IdempotencyKey
-from tokenmill_api.routes.records import MAX_LIFETIME_SECONDS, claim_for, find_record, list_records
+from tokenmill_api.routes.records import (
+    MAX_LIFETIME_SECONDS,
+    find_record,
+    list_records,
+    reservation_for,
+)
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
 
@@ -55,7 +60,7 @@ async def upload_file(request: Request, idempotency_key: IdempotencyKey = None) 
             lifetime_seconds=lifetime or usual_lifetime,
         )
         asked = [filename, purpose, lifetime, form.file_hash.hexdigest()]
-        file = await parts.ledger.add(File, new, claim_for(request, idempotency_key, asked))
+        file = await parts.ledger.add(File, new, reservation_for(request, idempotency_key, asked))
         draft.is_taken = file.path == draft.path
     return json_response(file.describe())
 

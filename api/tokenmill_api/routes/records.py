@@ -8,7 +8,7 @@ from tokenmill.errors import RequestError
 from tokenmill_api.http.context import front_end, tenant_of
 from tokenmill_api.http.streaming import json_response
 from tokenmill_api.jobs.idempotency import digest_of, stored_key
-from tokenmill_api.ledger.ledger import Claim, Order
+from tokenmill_api.ledger.ledger import KeyReservation, Order
 from tokenmill_api.ledger.records import Record
 
 R = TypeVar("R", bound=Record)
@@ -46,9 +46,11 @@ async def list_records(
     )
 
 
-def claim_for(request: Request, idempotency_key: str | None, body: object) -> Claim | None:
+def reservation_for(
+    request: Request, idempotency_key: str | None, body: object
+) -> KeyReservation | None:
     if idempotency_key is None:
         return None
     key = stored_key(tenant_of(request), idempotency_key)
     digest = digest_of(request.scope["path"], body)
-    return Claim(key, digest, front_end(request).batch_retention_seconds)
+    return KeyReservation(key, digest, front_end(request).batch_retention_seconds)

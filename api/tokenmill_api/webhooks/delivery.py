@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import aiohttp
 
 from tokenmill import __version__
-from tokenmill_api.ledger.agenda import Turn
+from tokenmill_api.ledger.agenda import ChoreLease
 from tokenmill_api.webhooks.destinations import Destination
 from tokenmill_api.webhooks.outboxes import Notice, Outboxes
 
@@ -38,7 +38,7 @@ class Webhooks:
         self._destinations = destinations
         self._session = session
 
-    async def deliver(self, turn: Turn) -> float | None:
+    async def deliver(self, turn: ChoreLease) -> float | None:
         tenant = turn.subject
         if tenant not in self._destinations:
             return None

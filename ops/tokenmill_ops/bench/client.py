@@ -62,7 +62,7 @@ class _Chunk(msgspec.Struct):
 
 
 @dataclass(slots=True)
-class Reply:
+class TimedReply:
     sent_at: float
     """On the clock of `time.perf_counter`, as are the arrivals."""
     arrivals: list[float] = field(default_factory=list)
@@ -94,9 +94,9 @@ class Client:
         except (ValueError, LookupError, TypeError) as error:
             raise StartupError("the server lists no model; name one with --model") from error
 
-    async def stream(self, path: str, body: bytes, sent_at: float | None = None) -> Reply:
+    async def stream(self, path: str, body: bytes, sent_at: float | None = None) -> TimedReply:
         """Never raises for the server's faults: they are the reply's `failure`."""
-        reply = Reply(time.perf_counter() if sent_at is None else sent_at)
+        reply = TimedReply(time.perf_counter() if sent_at is None else sent_at)
         try:
             async with self._session.post(self._url + path, data=body) as response:
                 reply.status = response.status
@@ -111,7 +111,7 @@ class Client:
         reply.output_tokens = reply.output_tokens or len(reply.arrivals)
         return reply
 
-    async def _read_events(self, content: aiohttp.StreamReader, reply: Reply) -> None:
+    async def _read_events(self, content: aiohttp.StreamReader, reply: TimedReply) -> None:
         unfinished_line = b""
         async for received in content.iter_any():
             now = time.perf_counter()
@@ -137,7 +137,7 @@ async def connect(target: Target) -> AsyncIterator[Client]:
         yield Client(session, target.url)
 
 
-def _record(chunk: _Chunk, now: float, reply: Reply) -> None:
+def _record(chunk: _Chunk, now: float, reply: TimedReply) -> None:
     if chunk.error is not None:
         reply.failure = f"error in the stream: {_message(chunk.error)}"
     for choice in chunk.choices or ():

@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 
 from tokenmill.errors import StartupError
-from tokenmill_ops.bench.client import Client, Reply, Target, connect
+from tokenmill_ops.bench.client import Client, Target, TimedReply, connect
 from tokenmill_ops.bench.report import Report, Run, summarise
 from tokenmill_ops.bench.workload import (
     Clients,
@@ -79,10 +79,10 @@ async def _measure(
 
 async def _closed_loop(
     client: Client, path: str, bodies: list[bytes], num_clients: int
-) -> list[Reply]:
+) -> list[TimedReply]:
     unsent = iter(bodies)
 
-    async def send_in_turn() -> list[Reply]:
+    async def send_in_turn() -> list[TimedReply]:
         return [await client.stream(path, body) for body in unsent]
 
     by_client = await asyncio.gather(*(send_in_turn() for _ in range(num_clients)))
@@ -91,10 +91,10 @@ async def _closed_loop(
 
 async def _open_loop(
     client: Client, path: str, bodies: list[bytes], offsets: list[float]
-) -> list[Reply]:
+) -> list[TimedReply]:
     started_at = time.perf_counter()
 
-    async def send_at(due_at: float, body: bytes) -> Reply:
+    async def send_at(due_at: float, body: bytes) -> TimedReply:
         await asyncio.sleep(due_at - time.perf_counter())
         # Latency counts from when the request was due, so that a late client hides none of it.
         return await client.stream(path, body, sent_at=min(due_at, time.perf_counter()))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tokenmill_ops.bench.client import Reply
+from tokenmill_ops.bench.client import TimedReply
 from tokenmill_ops.bench.workload import Clients, Load, Workload
 
 _HEADINGS = (
@@ -52,7 +52,7 @@ class Report:
     runs: list[Run]
 
 
-def summarise(load: Load, replies: list[Reply], seconds: float) -> Run:
+def summarise(load: Load, replies: list[TimedReply], seconds: float) -> Run:
     answered = [reply for reply in replies if reply.failure is None]
     output_tokens = sum(reply.output_tokens for reply in answered)
     waits = (reply.arrivals[0] - reply.sent_at for reply in answered if reply.arrivals)

@@ -74,7 +74,7 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ExchangeResult:
     gone: list[str]
     """Jobs that the worker no longer holds: ended, cancelled, or taken over. Precedes `claims`."""
     claims: list[Claim]
@@ -115,7 +115,7 @@ class Consumer:
         report: WorkerReport | None = None,
         reconcile: bool = False,
         leaving: bool = False,
-    ) -> Reply:
+    ) -> ExchangeResult:
         """Renews all of this worker's leases. `room` has an entry for each lane.
 
         With `reconcile`, its jobs that are missing from `writes` go back to the queue. With
@@ -135,7 +135,7 @@ class Consumer:
         gone, claims, next_expiry_ms = await self._store.run(
             "exchange", self._pool, msgspec.json.encode(request)
         )
-        return Reply(
+        return ExchangeResult(
             [job_id.decode() for job_id in gone],
             [
                 Claim(id_.decode(), lease, record, log, length, priority, bool(last), bool(lost))

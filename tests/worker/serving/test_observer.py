@@ -11,7 +11,7 @@ from tokenmill.events import Token
 from tokenmill.jobs import Job, Lane, Status
 from tokenmill.params import SamplingParams
 from tokenmill_worker.interface import EngineStats
-from tokenmill_worker.serving.leases import Lease
+from tokenmill_worker.serving.leases import JobLease
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.telemetry.job_stats import Histogram, JobStats
 from tokenmill_worker.telemetry.summary import Reading, log_summary
@@ -21,7 +21,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=0)
 
 def claim(observer, *, age=0.0, log=(), failed_over=False):
     job = Job(id="job", prompts=[[1]], params=PARAMS, created_at=time.time() - age)
-    lease = Lease(job, "lease", 0, Footprint.of(job))
+    lease = JobLease(job, "lease", 0, Footprint.of(job))
     lease.replay(log)
     observer.on_claim(lease, failed_over=failed_over)
     return lease

@@ -10,11 +10,11 @@ from typing import TypeAlias
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.serving.leases import Lease
+from tokenmill_worker.serving.leases import JobLease
 
 logger = logging.getLogger(__name__)
 
-StepEvents: TypeAlias = list[tuple[Lease, Event]]
+StepEvents: TypeAlias = list[tuple[JobLease, Event]]
 
 
 class EngineLoop:
@@ -27,7 +27,7 @@ class EngineLoop:
         self.busy_since: float | None = None
         """When the step in hand began, on the monotonic clock. None while there is no work."""
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, JobLease] = {}
         self._is_stopped = False
 
     @property
@@ -38,7 +38,9 @@ class EngineLoop:
     def between_steps(self, call: Callable[[], None]) -> None:
         self._commands.put(call)
 
-    def change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
+    def change(
+        self, abort: Sequence[JobLease], add: Sequence[tuple[JobLease, list[Event]]]
+    ) -> None:
         """Each added lease comes with its job's log so far."""
         self._commands.put(partial(self._change, abort, add))
 
@@ -64,7 +66,9 @@ class EngineLoop:
                 del self._leases[lease.job.id]
         self.deliver(events)
 
-    def _change(self, abort: Sequence[Lease], add: Sequence[tuple[Lease, list[Event]]]) -> None:
+    def _change(
+        self, abort: Sequence[JobLease], add: Sequence[tuple[JobLease, list[Event]]]
+    ) -> None:
         for lease in abort:
             if self._leases.get(lease.job.id) is lease:
                 del self._leases[lease.job.id]

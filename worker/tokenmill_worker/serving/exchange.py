@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from tokenmill.broker.consumer import Consumer, Reply, Room
+from tokenmill.broker.consumer import Consumer, ExchangeResult, Room
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.store import StoreUnavailable
 from tokenmill.jobs import Lane
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
-from tokenmill_worker.serving.held_jobs import Holdings
+from tokenmill_worker.serving.held_jobs import HeldJobs
 from tokenmill_worker.serving.observer import Observer
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _HAND_BACK_SECONDS = 5.0
 _LONG_STEP_SECONDS = 1.0
 
 
-class Courier:
+class Exchanger:
     """Lives on an event loop of its own thread. It is the listener on the worker's wake channel."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Courier:
         self._report = report
         self._observer = observer
         self._wanted = asyncio.Event()
-        self._holdings = Holdings(consumer, engine_loop, observer, self._wanted.set)
+        self._held_jobs = HeldJobs(consumer, engine_loop, observer, self._wanted.set)
         self._next_heartbeat = -math.inf
         self._is_leaving = False
 
@@ -85,24 +85,24 @@ class Courier:
             timer.cancel()
         await self._hand_everything_back()
 
-    async def _exchange(self) -> Reply:
+    async def _exchange(self) -> ExchangeResult:
         is_heartbeat = time.monotonic() >= self._next_heartbeat
         is_stuck = self._engine_loop.busy_seconds > _LONG_STEP_SECONDS
-        writes = self._holdings.writes()
+        writes = self._held_jobs.writes()
         reply = await self._consumer.exchange(
             writes,
-            [Room(0, 0) for _ in Lane] if is_stuck else self._holdings.room(),
-            report=self._report(self._holdings.num_running) if is_heartbeat else None,
+            [Room(0, 0) for _ in Lane] if is_stuck else self._held_jobs.room(),
+            report=self._report(self._held_jobs.num_running) if is_heartbeat else None,
             reconcile=is_heartbeat,
         )
-        self._holdings.apply(writes, reply)
+        self._held_jobs.apply(writes, reply)
         if is_heartbeat:
             self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
-            self._holdings.shed_overgrown()
+            self._held_jobs.shed_overgrown()
         return reply
 
     async def _hand_everything_back(self) -> None:
-        writes, count = self._holdings.writes(), self._holdings.num_running
+        writes, count = self._held_jobs.writes(), self._held_jobs.num_running
         with suppress(TimeoutError):
             async with asyncio.timeout(_HAND_BACK_SECONDS):
                 while True:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from tokenmill.broker.consumer import Claim, Consumer, Reply, Room, Write
+from tokenmill.broker.consumer import Claim, Consumer, ExchangeResult, Room, Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
 from tokenmill_worker.serving.compute_thread import EngineLoop
-from tokenmill_worker.serving.leases import Lease, displaced, free_room
+from tokenmill_worker.serving.leases import JobLease, displaced, free_room
 from tokenmill_worker.serving.observer import Observer
 
 logger = logging.getLogger(__name__)
 
 
-class Holdings:
-    """Lives on the courier's thread.
+class HeldJobs:
+    """Lives on the exchanger's thread.
 
     A job is given up only once the engine has let go of it. Were it handed back from a step that
     it has hung, it would escape the blame and hang the next worker too.
@@ -37,7 +37,7 @@ class Holdings:
         self._capacity = engine_loop.engine.capacity
         self._observer = observer
         self._on_change = on_change
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, JobLease] = {}
         self._refusals: dict[str, Write] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -51,7 +51,7 @@ class Holdings:
     def room(self) -> list[Room]:
         return free_room(self._leases.values(), self._capacity)
 
-    def apply(self, writes: list[Write], reply: Reply) -> None:
+    def apply(self, writes: list[Write], reply: ExchangeResult) -> None:
         """Takes in the store's reply to `writes`."""
         for write in writes:
             if lease := self._leases.get(write.job_id):
@@ -83,7 +83,7 @@ class Holdings:
             except ValueError as error:
                 self._refuse(claim, error)
                 continue
-            lease = Lease(job, claim.lease, claim.priority, Footprint.of(job), claim.is_suspect)
+            lease = JobLease(job, claim.lease, claim.priority, Footprint.of(job), claim.is_suspect)
             lease.logged = claim.log_length
             self._leases[job.id] = lease
             if len(log) == claim.log_length:
@@ -106,7 +106,7 @@ class Holdings:
         self._observer.on_refusal()
         self._on_change()
 
-    async def _start_later(self, lease: Lease, log: list[Event]) -> None:
+    async def _start_later(self, lease: JobLease, log: list[Event]) -> None:
         """For a job whose log is too long to come with its claim, and for a suspect."""
         if len(log) < lease.logged:
             try:
@@ -124,11 +124,11 @@ class Holdings:
         if self._leases.get(lease.job.id) is lease and not lease.is_stopping:
             self._engine_loop.change([], [(lease, log)])
 
-    def _make_way(self, leases: list[Lease]) -> None:
+    def _make_way(self, leases: list[JobLease]) -> None:
         if leases:
             self._spawn(self._stop(leases))
 
-    async def _stop(self, leases: list[Lease]) -> None:
+    async def _stop(self, leases: list[JobLease]) -> None:
         for lease in leases:
             lease.is_stopping = True
         loop, has_let_go = asyncio.get_running_loop(), asyncio.Event()

@@ -12,7 +12,7 @@ from tokenmill_worker.interface import Capacity
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
+class JobLease:
     """One tenure of one job. A job that comes back to this worker gets a new one."""
 
     job: Job
@@ -92,7 +92,7 @@ class Lease:
             self.cached_tokens = event.cached_tokens
 
 
-def free_room(leases: Iterable[Lease], capacity: Capacity) -> list[Room]:
+def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
     """For each lane, what is left by the jobs that are at least as urgent."""
     room = {lane: Room(capacity.sequences, capacity.tokens) for lane in Lane}
     by_priority = list(room.values())
@@ -109,7 +109,9 @@ def free_room(leases: Iterable[Lease], capacity: Capacity) -> list[Room]:
     return by_priority
 
 
-def displaced(leases: Iterable[Lease], capacity: Capacity, by_priority: int = -1) -> list[Lease]:
+def displaced(
+    leases: Iterable[JobLease], capacity: Capacity, by_priority: int = -1
+) -> list[JobLease]:
     """The jobs less urgent than `by_priority` that no longer fit, given oldest claim first.
 
     A job fits by the rule that it was claimed by, or it would be claimed again at once.

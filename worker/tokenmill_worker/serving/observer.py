@@ -10,7 +10,7 @@ from tokenmill.events import Finished, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tracing import Span, Tracer
 from tokenmill_worker.serving.compute_thread import StepEvents
-from tokenmill_worker.serving.leases import Lease
+from tokenmill_worker.serving.leases import JobLease
 from tokenmill_worker.telemetry.job_stats import JobStats
 
 logger = logging.getLogger("tokenmill_worker.observer")  # users filter by this documented name
@@ -29,16 +29,16 @@ class _Tenure:
 
 
 class Observer:
-    """Lives on the courier's thread, so that its work overlaps the engine's next step."""
+    """Lives on the exchanger's thread, so that its work overlaps the engine's next step."""
 
     def __init__(self, worker_id: str, tracer: Tracer | None) -> None:
         self.stats = JobStats()
         self._worker_id = worker_id
         self._tracer = tracer
-        self._tenures: dict[Lease, _Tenure] = {}
-        self._unexplained: asyncio.Queue[Lease] = asyncio.Queue()
+        self._tenures: dict[JobLease, _Tenure] = {}
+        self._unexplained: asyncio.Queue[JobLease] = asyncio.Queue()
 
-    def on_claim(self, lease: Lease, *, failed_over: bool) -> None:
+    def on_claim(self, lease: JobLease, *, failed_over: bool) -> None:
         job, span = lease.job, None
         is_first = not (failed_over or lease.logged)
         self.stats.failovers += failed_over
@@ -77,7 +77,7 @@ class Observer:
         if sequences:
             self.stats.batch_size.observe(sequences)
 
-    def on_release(self, leases: Iterable[Lease]) -> None:
+    def on_release(self, leases: Iterable[JobLease]) -> None:
         for lease in leases:
             if lease.ending:
                 self._close(lease, lease.ending.status)
@@ -99,7 +99,7 @@ class Observer:
             for lease in list(self._tenures):
                 self._close(lease, lease.ending.status if lease.ending else None)
 
-    def _close(self, lease: Lease, status: Status | None) -> None:
+    def _close(self, lease: JobLease, status: Status | None) -> None:
         """Without a status, the job goes on elsewhere."""
         tenure = self._tenures.pop(lease)
         error = lease.ending.code if lease.ending and status is Status.FAILED else ""
@@ -116,7 +116,7 @@ class Observer:
             }
             tenure.span.end({**_describe(lease.job), **attributes}, error=error)
 
-    def _record_ending(self, lease: Lease, tenure: _Tenure, status: Status, error: str) -> None:
+    def _record_ending(self, lease: JobLease, tenure: _Tenure, status: Status, error: str) -> None:
         job, age, first = lease.job, _age(lease.job), tenure.first_token_seconds
         self.stats.endings[status] += 1
         if status is Status.COMPLETED:

@@ -19,7 +19,7 @@ from tokenmill.broker.store import Store
 from tokenmill.broker.subscriber import Subscriber
 from tokenmill_worker.interface import Engine
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
-from tokenmill_worker.serving.exchange import Courier
+from tokenmill_worker.serving.exchange import Exchanger
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.report import Reporter
 from tokenmill_worker.telemetry.summary import log_summaries
@@ -84,7 +84,7 @@ class WorkerService:
         loop = asyncio.get_running_loop()
         async with Store(self._redis_url) as store, asyncio.TaskGroup() as tasks:
             consumer = self._create_consumer(store)
-            courier = Courier(
+            exchanger = Exchanger(
                 consumer,
                 self._engine_loop,
                 lease_seconds=self._lease_seconds,
@@ -94,16 +94,16 @@ class WorkerService:
 
             def deliver(events: StepEvents) -> None:
                 with suppress(RuntimeError):  # the last step may outlast the event loop
-                    loop.call_soon_threadsafe(courier.on_step, events)
+                    loop.call_soon_threadsafe(exchanger.on_step, events)
 
             self._engine_loop.deliver = deliver
             subscriber = Subscriber(store, self._pool)
-            subscriber.add(consumer.wake_channel, courier)
+            subscriber.add(consumer.wake_channel, exchanger)
             stop = tasks.create_task(loop.sock_recv(signals, 1))
-            stop.add_done_callback(lambda _: courier.leave())
-            chores = (subscriber.run(), self._watch_engine(), self._observe(store))
-            others = [tasks.create_task(chore) for chore in chores]
-            await courier.run()
+            stop.add_done_callback(lambda _: exchanger.leave())
+            duties = (subscriber.run(), self._watch_engine(), self._observe(store))
+            others = [tasks.create_task(duty) for duty in duties]
+            await exchanger.run()
             for task in others:
                 task.cancel()
 

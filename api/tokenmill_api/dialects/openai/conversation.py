@@ -12,7 +12,7 @@ from tokenmill_api.dialects.base import Length, Request
 from tokenmill_api.dialects.openai.fields import Alternatives, Items, Schema
 from tokenmill_api.dialects.validation import Fields, Refusal
 from tokenmill_api.prompting.constraints import OutputFormat
-from tokenmill_api.prompting.conversation import Conversation, Turn, plan_turn
+from tokenmill_api.prompting.conversation import Conversation, ReplyPlan, plan_reply
 from tokenmill_api.prompting.served import ServedModel
 from tokenmill_api.prompting.templates import Message
 from tokenmill_api.prompting.tools import Tool, ToolUse
@@ -103,9 +103,11 @@ class TurnRequest(Request, TemplateFields):
         "suffix": Refusal("text is not inserted, only continued", ("",)),
     }
 
-    def plan(self, model: ServedModel, talk: Conversation, standard: OutputFormat | None) -> Turn:
+    def plan(
+        self, model: ServedModel, talk: Conversation, standard: OutputFormat | None
+    ) -> ReplyPlan:
         output = self.output_format(standard)
-        return plan_turn(talk, output, model, skip_special_tokens=self.skip_special_tokens)
+        return plan_reply(talk, output, model, skip_special_tokens=self.skip_special_tokens)
 
     def reply_length(self, model: ServedModel, param: str, stated: int | None) -> Length:
         if stated == 0 and self.prompt_logprobs is None:
