@@ -3,16 +3,19 @@
 import hashlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from tokenmill.broker.keys import LEDGER, Kind, pool_key
-from tokenmill.broker.store import Store
+from tokenmill.broker.store import Store, load_script
 
 _SHORTEST_PAUSE_MS = 1000
 _LONGEST_PAUSE_MS = 3600 * 1000
 _OLDEST_MS = 72 * 3600 * 1000
 _EVENTS_AT_ONCE = 32
+
+_script = partial(load_script, package=__package__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,9 @@ class Outboxes:
     async def watch(self) -> set[str]:
         """Has the store keep these tenants' events, and returns the tenants with one due."""
         run = self._store.run
-        found = [await run("watch_outboxes", place, *self._tenants) for place in self._places]
+        found = [
+            await run(_script("watch_outboxes"), place, *self._tenants) for place in self._places
+        ]
         return {tenant.decode() for tenants in found for tenant in tenants}
 
     async def take(self, tenant: str) -> list[Notice]:
@@ -53,7 +58,9 @@ class Outboxes:
         return [
             Notice(pool_key(place, Kind.OUTBOX, tenant), entry, bool(is_last))
             for place in self._places
-            for entry, is_last in await self._store.run("take_events", place, tenant, *limits)
+            for entry, is_last in await self._store.run(
+                _script("take_events"), place, tenant, *limits
+            )
         ]
 
     async def remove(self, notice: Notice) -> None:

@@ -59,13 +59,17 @@ class Script:
 
 
 @cache
-def load_script(name: str) -> Script:
-    """A file of lua/, with each `-- include <name>` line replaced by that file."""
-    folder = files(__package__) / "lua"
-    lines = (folder / f"{name}.lua").read_text().splitlines()
+def load_script(name: str, package: str | None = __package__) -> Script:
+    """A file of the package's lua/, with each `-- include <name>` line replaced by that file.
+
+    A script that its package lacks is taken from the broker's own folder.
+    """
+    path = files(package) / "lua" / f"{name}.lua"
+    if package != __package__ and not path.is_file():
+        return load_script(name)
     source = "\n".join(
-        load_script(line.split()[-1]).source if line.startswith("-- include ") else line
-        for line in lines
+        load_script(line.split()[-1], package).source if line.startswith("-- include ") else line
+        for line in path.read_text().splitlines()
     )
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
 
@@ -129,8 +133,8 @@ class Store:
             else:
                 await self._client.connection_pool.disconnect(inuse_connections=False)
 
-    async def run(self, name: str, pool: str, *arguments: Any) -> Any:
-        """Runs a script on the keys of one pool."""
+    async def run(self, name: str | Script, pool: str, *arguments: Any) -> Any:
+        """Runs a script on the keys of one pool. The broker's own scripts go by their names."""
         # While a slot moves, each of two nodes has a part of the pool. Given one missing key the
         # new node would run the script on its part. Given two, both nodes refuse until it is whole.
         prefix = pool_prefix(pool)
@@ -139,8 +143,8 @@ class Store:
     async def run_on(self, name: str, key: str, *arguments: Any) -> Any:
         return await self._evaluate(name, 1, key, *arguments)
 
-    async def _evaluate(self, name: str, *words: Any) -> Any:
-        script = load_script(name)
+    async def _evaluate(self, name: str | Script, *words: Any) -> Any:
+        script = load_script(name) if isinstance(name, str) else name
         try:
             return await self.command("EVALSHA", script.digest, *words)
         except exceptions.NoScriptError:

@@ -127,6 +127,8 @@ async def test_an_evicted_job_blocks_nobody(broker, server):
 
 
 def test_the_scripts_use_only_the_declared_keys():
-    scripts = (files("tokenmill.broker") / "lua").iterdir()
+    scripts = [
+        path for package in ("tokenmill", "tokenmill_api") for path in files(package).rglob("*.lua")
+    ]
     used = {kind for path in scripts for kind in re.findall(r"key\('([^']+)'", path.read_text())}
     assert used == set(Kind)
