@@ -10,6 +10,8 @@
 import math
 from dataclasses import dataclass
 
+from tokenmill.scaling import PATIENCE_SECONDS, Backlog
+
 _SCALE_DOWN_FILL = 0.7
 """How full the remaining workers may be after one goes."""
 _MEASUREMENT_LIFETIME = 10
@@ -21,7 +23,7 @@ class Policy:
     min_workers: int
     max_workers: int
     idle_seconds: float
-    patience_seconds: float = 1.0
+    patience_seconds: float = PATIENCE_SECONDS
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,7 @@ class Scale:
     unsettled_at: float = -math.inf
     """When a worker was last missing or loading."""
     measured_capacity: float = math.inf
-    """Jobs that a full worker held. Jobs with many choices or long prompts fill one sooner."""
+    """As `Backlog` has it."""
     measured_at: float = -math.inf
 
     @property
@@ -63,12 +65,11 @@ def decide(policy: Policy, previous: Scale, demand: Demand, now: float) -> Scale
     elif not previous.workers or now - measured_at > _MEASUREMENT_LIFETIME * policy.idle_seconds:
         measured_capacity = math.inf
 
-    workloads = demand.unfinished_jobs / max(1, min(demand.max_batch, measured_capacity))
-    # One reading may catch workers between batches, so a measurement at most doubles the pool.
-    most = max(demand.unfinished_jobs / demand.max_batch, 2 * demand.serving_workers, 1)
-    to_start = math.ceil(min(workloads, most if is_late else 1))
+    backlog = Backlog(demand.unfinished_jobs, demand.max_batch, measured_capacity)
+    wanted = backlog.wanted_workers(demand.serving_workers)
+    to_start = wanted if is_late else min(wanted, 1)
     # A worker's idle time counts from when it serves, or a slow start would outlast it.
-    to_keep = previous.workers if demand.loading_workers else workloads / _SCALE_DOWN_FILL
+    to_keep = previous.workers if demand.loading_workers else backlog.workloads / _SCALE_DOWN_FILL
     needed = max(policy.min_workers, to_start, min(math.ceil(to_keep), previous.workers))
     needed = min(needed, policy.max_workers)
 

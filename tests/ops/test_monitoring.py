@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from harness.fleet import Fleet
 from harness.waiting import free_port
 from tests.support.observing import Scrape, find_program
-from tokenmill.broker.fleet import LaneState, PoolState, WorkerReport, wanted_workers
+from tokenmill.broker.fleet import LaneState, PoolState, WorkerReport
 from tokenmill.jobs import Lane
+from tokenmill.scaling import wanted_workers
 from tokenmill_ops.autoscaler import Demand, Policy, Scale, decide
 
 ROOT = Path(__file__).parents[2]

@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from tokenmill import __version__
-from tokenmill.broker.fleet import wanted_workers
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import ModelCard
+from tokenmill.scaling import wanted_workers
 from tokenmill_api.http.context import front_end
 from tokenmill_api.http.streaming import json_response
 

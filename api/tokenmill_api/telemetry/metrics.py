@@ -9,8 +9,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tokenmill.broker.fleet import PoolState, wanted_workers
+from tokenmill.broker.fleet import PoolState
 from tokenmill.broker.store import StoreUnavailable
+from tokenmill.scaling import wanted_workers
 from tokenmill_api.http.context import front_end
 from tokenmill_api.jobs.pools import Pool
 

@@ -1,6 +1,5 @@
 """A pool as seen from outside: its workers and its backlog."""
 
-import math
 from dataclasses import dataclass
 
 import msgspec
@@ -8,9 +7,6 @@ import msgspec
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.store import Store
 from tokenmill.jobs import Lane, Status
-
-_PATIENCE_SECONDS = 1.0
-"""A job that has waited this long shows that the workers are full."""
 
 
 class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -66,18 +62,3 @@ async def read_status(store: Store, pool: str, job_id: str) -> Status | None:
     """None for a job that has been deleted."""
     status = await store.command("HGET", pool_key(pool, Kind.JOB, job_id), "status")
     return Status(status.decode()) if status else None
-
-
-def wanted_workers(state: PoolState) -> int:
-    """The workers that the backlog fills: the autoscaler's aim, without its limits and delays."""
-    unfinished = sum(lane.unfinished for lane in state.lanes)
-    max_batch = max((worker.max_batch for worker in state.workers), default=0)
-    if not max_batch:  # only a worker can say what it holds
-        return min(unfinished, 1)
-    wanted = unfinished / max_batch
-    running = unfinished - sum(lane.waiting for lane in state.lanes)
-    if running and any(lane.oldest_waiting_seconds >= _PATIENCE_SECONDS for lane in state.lanes):
-        # Large jobs fill a worker before its batch does. One reading at most doubles the pool.
-        live = len(state.workers)
-        wanted = max(wanted, min(unfinished / (running / live), 2 * live))
-    return math.ceil(wanted)
