@@ -73,6 +73,16 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
         return len(self.prompts) * self.params.n
 
 
+class Announcement(msgspec.Struct, frozen=True):
+    """The words for the webhook event of a job's ending. Its type is `<kind>.<outcome>`."""
+
+    kind: str
+    id_prefix: str = "job_"
+    """Takes the place of `job_` in the id that the event names."""
+    outcomes: dict[str, str] = {}
+    """Other words for a status, and for `cut_short`: completed, but at a length limit."""
+
+
 def new_job_id(pool: str) -> str:
     """An unguessable id that sorts by time and names its pool."""
     return f"job_{time.time_ns() // 1000:014x}{pool}{secrets.token_hex(12)}"

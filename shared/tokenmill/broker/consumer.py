@@ -39,6 +39,10 @@ class Write(msgspec.Struct, array_like=True):
     """The status, code and message with which the job ends after these events."""
     hands_back: bool = False
     """Whether the job goes back to the queue after these events."""
+    needed_tokens: int | None = None
+    """The room that the next worker must have free to claim the job. None leaves it as it is."""
+    is_cut_short: bool = False
+    """Whether a choice has run into its length limit, which a webhook may tell."""
 
 
 class Room(msgspec.Struct):

@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import msgspec
 
@@ -13,7 +12,7 @@ from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.log import LogReader
 from tokenmill.broker.store import Store
 from tokenmill.events import Event
-from tokenmill.jobs import FORMAT_VERSION, Job, Lane, Status, pool_of
+from tokenmill.jobs import FORMAT_VERSION, Announcement, Job, Lane, Status, pool_of
 
 _SWEEP_LIMIT = 256
 # A script holds up every other client, so many jobs go in several.
@@ -52,8 +51,8 @@ class Terms:
     """The Redis key to delete along with the job."""
     listed: bool = True
     """Whether it shows among its tenant's jobs."""
-    announced_as: Literal["job", "response"] | None = None
-    """The kind of webhook event that its ending gives."""
+    announced_as: Announcement | str | None = None
+    """The webhook event that its ending gives, or only that event's kind."""
     max_queued: int = 1_000_000
     quota: Quota = field(default_factory=Quota)
     max_attempts: int = 3
@@ -211,7 +210,7 @@ class Producer:
             "stored": terms.stored,
             "idempotency_key": terms.idempotency_key,
             "listed": terms.listed,
-            "announced_as": terms.announced_as or False,
+            **_announcing(terms.announced_as),
             "max_queued": terms.max_queued,
             "max_attempts": terms.max_attempts,
             "deadline_ms": math.ceil(terms.deadline_seconds * 1000),
@@ -221,3 +220,9 @@ class Producer:
 
     def _job_key(self, job_id: str) -> str:
         return pool_key(self.pool, Kind.JOB, job_id)
+
+
+def _announcing(announced_as: Announcement | str | None) -> dict[str, object]:
+    if isinstance(announced_as, Announcement):
+        return {"announced_as": announced_as.kind, "announcement": announced_as}
+    return {"announced_as": announced_as or False}

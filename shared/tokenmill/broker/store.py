@@ -24,6 +24,7 @@ from tokenmill.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+_BROKER = "tokenmill.broker"
 _OLDEST_VERSION = 7
 _SETTLING_SECONDS = 3.0
 _TURN_SECONDS = 20
@@ -59,13 +60,13 @@ class Script:
 
 
 @cache
-def load_script(name: str, package: str | None = __package__) -> Script:
+def load_script(name: str, package: str = _BROKER) -> Script:
     """A file of the package's lua/, with each `-- include <name>` line replaced by that file.
 
     A script that its package lacks is taken from the broker's own folder.
     """
     path = files(package) / "lua" / f"{name}.lua"
-    if package != __package__ and not path.is_file():
+    if package != _BROKER and not path.is_file():
         return load_script(name)
     source = "\n".join(
         load_script(line.split()[-1], package).source if line.startswith("-- include ") else line

@@ -11,8 +11,9 @@ from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
 from tokenmill_worker.serving.compute_thread import EngineLoop
-from tokenmill_worker.serving.leases import JobLease, displaced, free_room
+from tokenmill_worker.serving.leases import JobLease, LeaseState
 from tokenmill_worker.serving.observer import Observer
+from tokenmill_worker.serving.room import displaced, free_room, is_discounted
 
 logger = logging.getLogger(__name__)
 
@@ -83,11 +84,14 @@ class HeldJobs:
             except ValueError as error:
                 self._refuse(claim, error)
                 continue
-            lease = JobLease(job, claim.lease, claim.priority, Footprint.of(job), claim.is_suspect)
+            state = LeaseState.ISOLATED if claim.is_suspect else LeaseState.RUNNING
+            lease = JobLease(job, claim.lease, claim.priority, Footprint.of(job), state)
             lease.logged = claim.log_length
             self._leases[job.id] = lease
             if len(log) == claim.log_length:
                 lease.replay(log)
+            if is_discounted(lease, self._capacity):
+                self._on_change()  # there may be room for more
             self._observer.on_claim(lease, failed_over=claim.failed_over)
             if claim.failed_over:
                 logger.info("job %s continues from entry %d of its log", job.id, lease.logged)
@@ -115,13 +119,13 @@ class HeldJobs:
                 lease.record(Ended(*_unreadable(error)))
                 return
             if len(log) != lease.logged or isinstance(log[-1], Ended):
-                lease.is_stopping = lease.has_stopped = True  # it is no longer as it was claimed
+                lease.advance(LeaseState.STOPPED)  # it is no longer as it was claimed
                 return
             lease.replay(log)
-        if lease.is_suspect:
+        if lease.state is LeaseState.ISOLATED:
             await self._stop([other for other in self._leases.values() if other is not lease])
             await self._consumer.begin_last_attempt(lease.job.id, lease.token)
-        if self._leases.get(lease.job.id) is lease and not lease.is_stopping:
+        if self._leases.get(lease.job.id) is lease and lease.takes_room:
             self._engine_loop.change([], [(lease, log)])
 
     def _make_way(self, leases: list[JobLease]) -> None:
@@ -130,7 +134,7 @@ class HeldJobs:
 
     async def _stop(self, leases: list[JobLease]) -> None:
         for lease in leases:
-            lease.is_stopping = True
+            lease.advance(LeaseState.STOPPING)
         loop, has_let_go = asyncio.get_running_loop(), asyncio.Event()
 
         def on_compute_thread() -> None:
@@ -141,7 +145,7 @@ class HeldJobs:
         self._engine_loop.between_steps(on_compute_thread)
         await has_let_go.wait()
         for lease in leases:
-            lease.has_stopped = True
+            lease.advance(LeaseState.STOPPED)
         self._on_change()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -1,14 +1,27 @@
-"""The jobs that a worker holds: what each still owes the log, and how much room they leave."""
+"""A job that a worker holds: how far it has come, and what it still owes the log."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
-from tokenmill.broker.consumer import Room, Write
+from tokenmill.broker.consumer import Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token, encode_event
-from tokenmill.jobs import Job, Lane
-from tokenmill_worker.interface import Capacity
+from tokenmill.jobs import Job
+
+
+class LeaseState(IntEnum):
+    """A lease may skip states, but never goes back."""
+
+    ISOLATED = auto()
+    """Its job is on its last attempt, and has the worker to itself until it logs a token."""
+    RUNNING = auto()
+    STOPPING = auto()
+    """The engine has been told to let go of the job, and may still be inside a step with it."""
+    STOPPED = auto()
+    """The engine has let go, so the next write hands the job back."""
+    ENDED = auto()
+    """The next write ends the job."""
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +32,8 @@ class JobLease:
     token: str
     priority: int
     footprint: Footprint
-    is_suspect: bool = False
+    state: LeaseState = LeaseState.RUNNING
+    """Changed only by `advance`."""
     logged: int = 0
     """Entries that the store has confirmed."""
     unconfirmed: list[str] = field(default_factory=list)
@@ -27,23 +41,27 @@ class JobLease:
     generated_tokens: int = 0
     finished_choices: int = 0
     cached_tokens: int = 0
-    progress_at_claim: int = 0
-    is_stopping: bool = False
-    has_stopped: bool = False
-    """The engine has let go of it, so its next write hands it back."""
+    is_cut_short: bool = False
+    """A choice has run into its length limit."""
+
+    def advance(self, state: LeaseState) -> None:
+        """Does nothing to a lease that is already further on."""
+        self.state = max(self.state, state)
 
     def replay(self, log: Sequence[Event]) -> None:
         for event in log:
             self._count(event)
         self.logged = len(log)
-        self.progress_at_claim = self.generated_tokens + self.finished_choices
 
     def record(self, event: Event) -> None:
         if isinstance(event, Ended):
             self.ending = event
-        else:
-            self._count(event)
-            self.unconfirmed.append(encode_event(event).decode())
+            self.advance(LeaseState.ENDED)
+            return
+        self._count(event)
+        self.unconfirmed.append(encode_event(event).decode())
+        if self.state is LeaseState.ISOLATED and not isinstance(event, Prefilled):
+            self.advance(LeaseState.RUNNING)
 
     def to_write(self) -> Write:
         ending = self.ending
@@ -55,7 +73,9 @@ class JobLease:
             self.generated_tokens,
             self.finished_choices,
             (ending.status, ending.code, ending.message) if ending else None,
-            self.has_stopped,
+            hands_back=self.state is LeaseState.STOPPED,
+            needed_tokens=self.needed_tokens,
+            is_cut_short=self.is_cut_short,
         )
 
     def confirm(self, write: Write) -> None:
@@ -63,67 +83,20 @@ class JobLease:
         del self.unconfirmed[: len(write.events)]
 
     @property
-    def runs_alone(self) -> bool:
-        progress = self.generated_tokens + self.finished_choices
-        return self.is_suspect and self.ending is None and progress == self.progress_at_claim
-
-    @property
     def takes_room(self) -> bool:
-        return not (self.ending or self.is_stopping)
+        return self.state <= LeaseState.RUNNING
 
     @property
-    def least_tokens(self) -> int:
-        """What one of its choices needs. A prefix that was cached is most likely shared."""
+    def needed_tokens(self) -> int:
+        """The KV cache that one of its choices needs by now, on a worker that has none of it."""
         grown = min(self.generated_tokens // self.job.num_choices, self.footprint.growth_tokens)
-        return max(self.footprint.least_tokens + grown - self.cached_tokens, 0)
-
-    def usage(self, capacity: Capacity) -> tuple[int, int]:
-        """Its sequences and tokens, counted as the claiming script counts them."""
-        choices = self.job.num_choices - self.finished_choices
-        most = min(self.footprint.most_tokens, capacity.tokens // 2) - self.cached_tokens
-        return min(choices, math.ceil(capacity.sequences / 2)), max(self.least_tokens, most)
+        return self.footprint.least_tokens + grown
 
     def _count(self, event: Event) -> None:
         if isinstance(event, Token):
             self.generated_tokens += 1
         elif isinstance(event, Finished):
             self.finished_choices += 1
+            self.is_cut_short |= event.reason == "length"
         elif isinstance(event, Prefilled):
             self.cached_tokens = event.cached_tokens
-
-
-def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
-    """For each lane, what is left by the jobs that are at least as urgent."""
-    room = {lane: Room(capacity.sequences, capacity.tokens) for lane in Lane}
-    by_priority = list(room.values())
-    for lease in leases:
-        if lease.runs_alone:
-            return [Room(0, 0) for _ in Lane]
-        if not lease.takes_room:
-            continue
-        sequences, tokens = lease.usage(capacity)
-        room[lease.job.lane].in_use = True
-        for each in by_priority[lease.priority :]:
-            each.sequences -= sequences
-            each.tokens -= tokens
-    return by_priority
-
-
-def displaced(
-    leases: Iterable[JobLease], capacity: Capacity, by_priority: int = -1
-) -> list[JobLease]:
-    """The jobs less urgent than `by_priority` that no longer fit, given oldest claim first.
-
-    A job fits by the rule that it was claimed by, or it would be claimed again at once.
-    """
-    sequences, tokens = capacity.sequences, capacity.tokens
-    running = sorted((each for each in leases if each.takes_room), key=lambda each: each.priority)
-    found = []
-    for lease in running:
-        fits = lease is running[0] or (sequences > 0 and tokens >= lease.least_tokens)
-        if lease.priority > by_priority and not fits:
-            found.append(lease)
-        else:
-            its_sequences, its_tokens = lease.usage(capacity)
-            sequences, tokens = sequences - its_sequences, tokens - its_tokens
-    return found

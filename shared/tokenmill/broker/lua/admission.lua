@@ -26,7 +26,8 @@ local function admit(terms, record, view)
     'affinity', terms.fingerprint, 'idempotency_key', terms.idempotency_key,
     'entry', redis.call('XADD', queue, '*', 'job', id), 'order', now_us,
     'choices', terms.choices,
-    'least_tokens', terms.least_tokens, 'most_tokens', terms.most_tokens,
+    'least_tokens', terms.least_tokens, 'needed_tokens', terms.least_tokens,
+    'most_tokens', terms.most_tokens,
     'max_attempts', terms.max_attempts, 'attempts', 0, 'strikes', 0, 'failovers', 0,
     'length', 0, 'mark', '', 'generated_tokens', 0, 'finished_choices', 0,
     'created_ms', now_ms, 'deadline_ms', now_ms + terms.deadline_ms,
@@ -34,6 +35,9 @@ local function admit(terms, record, view)
   redis.call('ZADD', key('deadlines'), now_ms + terms.deadline_ms, id)
   if terms.announced_as then
     redis.call('HSET', key('job', id), 'announced_as', terms.announced_as)
+  end
+  if terms.announcement then
+    redis.call('HSET', key('job', id), 'announcement', cjson.encode(terms.announcement))
   end
   if terms.listed then redis.call('ZADD', key('listing', terms.tenant), 0, id) end
   join_line(id)

@@ -15,8 +15,7 @@ local function first_in_line(request, lane)
       if not tenant then break end
       local id = redis.call('ZRANGE', key('line', affinity, lane, tenant), 0, 0)[1]
       local job = read_job(id or '', 'affinity', 'lane', 'tenant', 'entry', 'deadline_ms',
-        'choices', 'finished_choices', 'least_tokens', 'most_tokens', 'generated_tokens',
-        'strikes', 'max_attempts')
+        'choices', 'finished_choices', 'needed_tokens', 'most_tokens', 'strikes', 'max_attempts')
       if not job.lane then -- evicted, or deleted by hand
         leave_line({id = job.id, affinity = affinity, lane = lane, tenant = tenant})
       elseif tonumber(job.deadline_ms) <= now_ms then
@@ -54,20 +53,17 @@ local function has_larger_peer(request, job)
   end
 end
 
--- Takes a job's share out of the worker's room, if it fits. Choices are admitted gradually, so
--- one of them has to fit, and a job never counts for more than half a worker beyond that.
+-- Takes the whole job out of the worker's room, if what it needs is free. The worker decides what
+-- the job really counts for, and asks again at once if that is less.
 local function make_room(request, job, priority)
   local capacity, room = request.capacity, request.room[priority]
-  local choices = job.choices - job.finished_choices
-  local wanted = job.least_tokens + job.generated_tokens / job.choices
-  local least = math.min(wanted, capacity.tokens)
-  if room.sequences <= 0 or room.tokens < least then return false end
+  local needed = tonumber(job.needed_tokens or format_1.needed_tokens(job))
+  if room.sequences <= 0 or room.tokens < math.min(needed, capacity.tokens) then return false end
   -- A job that may not fit at all is left to the largest worker, which runs it or says why not.
-  if wanted > capacity.tokens and has_larger_peer(request, job) then return false end
-  local tokens = math.max(least, math.min(job.most_tokens, capacity.tokens / 2))
+  if needed > capacity.tokens and has_larger_peer(request, job) then return false end
   for rank, each in ipairs(request.room) do
-    each.sequences = each.sequences - math.min(choices, math.ceil(capacity.sequences / 2))
-    each.tokens = each.tokens - tokens
+    each.sequences = each.sequences - (job.choices - job.finished_choices)
+    each.tokens = each.tokens - math.max(needed, job.most_tokens)
     each.in_use = each.in_use or LANES[rank] == job.lane
   end
   return true

@@ -11,10 +11,11 @@
 local request = cjson.decode(ARGV[1])
 local worker = request.worker
 
-local function save_progress(job, generated_tokens, finished_choices)
+local function save_progress(job, generated_tokens, finished_choices, needed_tokens)
   local hash = key('job', job.id)
   redis.call('HSET', hash, 'length', job.length, 'mark', job.mark,
-    'generated_tokens', generated_tokens, 'finished_choices', finished_choices)
+    'generated_tokens', generated_tokens, 'finished_choices', finished_choices,
+    unpack(needed_tokens ~= cjson.null and {'needed_tokens', needed_tokens} or {}))
   if job.metered_tenant then charge(job.metered_tenant, generated_tokens - job.generated_tokens) end
   local before = job.generated_tokens + job.finished_choices
   if job.progressed == '0' and generated_tokens + finished_choices > before then
@@ -25,7 +26,7 @@ end
 
 -- Returns the job if the worker still holds it afterwards.
 local function write(id, lease, length_before, events, generated_tokens, finished_choices, ending,
-    hands_back)
+    hands_back, needed_tokens, is_cut_short)
   local job = read_job(id, 'lease', 'lane', 'entry', 'length', 'mark', 'progressed',
     'generated_tokens', 'finished_choices', 'metered_tenant')
   if job.lease ~= lease then return nil end
@@ -34,9 +35,9 @@ local function write(id, lease, length_before, events, generated_tokens, finishe
   if repeats < 0 then return hand_back(id) end
   if #events > repeats then
     for i = repeats + 1, #events do append(job, events[i]) end
-    save_progress(job, generated_tokens, finished_choices)
+    save_progress(job, generated_tokens, finished_choices, needed_tokens)
   end
-  if ending ~= cjson.null then return end_job(id, unpack(ending)) end
+  if ending ~= cjson.null then return end_job(id, ending[1], ending[2], ending[3], is_cut_short) end
   if hands_back then return hand_back(id) end
   return job
 end

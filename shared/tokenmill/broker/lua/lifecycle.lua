@@ -1,5 +1,6 @@
 -- The steps of a job's life. A job changes state through these and in no other way.
 -- include outbox
+-- include format_1
 
 local function create_queues()
   for _, lane in ipairs(LANES) do
@@ -67,24 +68,20 @@ local function retain(id, milliseconds)
   redis.call('PEXPIREAT', key('log', id), now_ms + milliseconds)
 end
 
--- A response's event has the status that the Responses API shows, which is not always its job's.
-local function announce_ending(job, status)
-  if job.announced_as == 'job' then return announce(job.tenant, 'job.' .. status, job.id) end
-  local last = redis.call('XREVRANGE', key('log', job.id), '+', '-', 'COUNT', 1)[1]
-  if status == 'completed' and last and string.find(last[2][2], '["f",0,"length"', 9, true) then
-    status = 'incomplete'
-  elseif status == 'expired' then
-    status = 'failed'
-  end
-  announce(job.tenant, 'response.' .. status, 'resp_' .. string.sub(job.id, 5))
+-- In the words that the job's submitter chose: see Announcement in jobs.py.
+local function announce_ending(job, status, is_cut_short)
+  local words = job.announcement and cjson.decode(job.announcement) or format_1.announcement(job)
+  local outcome = status == 'completed' and is_cut_short and words.outcomes.cut_short
+    or words.outcomes[status] or status
+  announce(job.tenant, job.announced_as .. '.' .. outcome, words.id_prefix .. string.sub(job.id, 5))
 end
 
 -- The only ending: it revokes the lease, appends the last event, leaves the queue and writes the
 -- webhook's event.
-local function end_job(id, status, code, message)
+local function end_job(id, status, code, message, is_cut_short)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms', 'announced_as')
+    'retention_ms', 'announced_as', 'announcement')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
@@ -93,7 +90,7 @@ local function end_job(id, status, code, message)
   redis.call('HDEL', key('job', id), 'lease')
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
-  if job.announced_as then announce_ending(job, status) end
+  if job.announced_as then announce_ending(job, status, is_cut_short) end
   append(job, cjson.encode({'e', status, code, message, now_ms}))
   redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
   retain(id, job.retention_ms)

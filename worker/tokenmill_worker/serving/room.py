@@ -1,0 +1,76 @@
+"""The room rule: how much of a worker each job takes, and so what is left for more.
+
+The claiming script has no rule of its own. It is told the room that is left here, and what each
+job needs, and subtracts the one from the other.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenmill.broker.consumer import Room
+from tokenmill.jobs import Lane
+from tokenmill_worker.interface import Capacity
+from tokenmill_worker.serving.leases import JobLease, LeaseState
+
+
+class Share(NamedTuple):
+    sequences: int
+    tokens: int
+
+
+def least_tokens(lease: JobLease) -> int:
+    """What has to be free for the job to run. A prefix that was cached is most likely shared."""
+    return max(lease.needed_tokens - lease.cached_tokens, 0)
+
+
+def share_of(lease: JobLease, capacity: Capacity) -> Share:
+    """Choices are admitted gradually, so a job counts for its least, or half a worker at most."""
+    choices = lease.job.num_choices - lease.finished_choices
+    most_tokens = min(lease.footprint.most_tokens, capacity.tokens // 2) - lease.cached_tokens
+    return Share(
+        min(choices, math.ceil(capacity.sequences / 2)), max(least_tokens(lease), most_tokens)
+    )
+
+
+def is_discounted(lease: JobLease, capacity: Capacity) -> bool:
+    """Whether its share is less than the whole job, which is what its claim has subtracted."""
+    sequences, tokens = share_of(lease, capacity)
+    return sequences < lease.job.num_choices or tokens < lease.footprint.most_tokens
+
+
+def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
+    """For each lane, what is left by the jobs that are at least as urgent."""
+    room = {lane: Room(capacity.sequences, capacity.tokens) for lane in Lane}
+    by_priority = list(room.values())
+    for lease in leases:
+        if lease.state is LeaseState.ISOLATED:
+            return [Room(0, 0) for _ in Lane]
+        if not lease.takes_room:
+            continue
+        sequences, tokens = share_of(lease, capacity)
+        room[lease.job.lane].in_use = True
+        for each in by_priority[lease.priority :]:
+            each.sequences -= sequences
+            each.tokens -= tokens
+    return by_priority
+
+
+def displaced(
+    leases: Iterable[JobLease], capacity: Capacity, by_priority: int = -1
+) -> list[JobLease]:
+    """The jobs less urgent than `by_priority` that no longer fit, given oldest claim first.
+
+    A job that could be claimed with the room that is left stays, or it would come straight back.
+    """
+    sequences, tokens = capacity.sequences, capacity.tokens
+    running = sorted((each for each in leases if each.takes_room), key=lambda each: each.priority)
+    found = []
+    for lease in running:
+        fits = lease is running[0] or (sequences > 0 and tokens >= least_tokens(lease))
+        if lease.priority > by_priority and not fits:
+            found.append(lease)
+        else:
+            share = share_of(lease, capacity)
+            sequences, tokens = sequences - share.sequences, tokens - share.tokens
+    return found
