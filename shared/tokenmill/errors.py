@@ -6,7 +6,7 @@ class StartupError(Exception):
 
 
 class RequestError(Exception):
-    """A request is refused. The front end renders this in OpenAI's error shape."""
+    """A request is refused. The front end renders this in its dialect's error shape."""
 
     def __init__(
         self,
@@ -24,10 +24,13 @@ class RequestError(Exception):
         self.code = code
         self.retry_after = retry_after
 
-    def body(self) -> dict[str, dict[str, str | None]]:
+    @property
+    def kind(self) -> str:
         if self.status >= 500:
-            kind = "server_error"
-        else:
-            kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+            return "server_error"
+        return "rate_limit_error" if self.status == 429 else "invalid_request_error"
+
+    def body(self) -> dict[str, dict[str, str | None]]:
+        """In OpenAI's shape, which is the server's own too."""
+        error = {"message": self.message, "type": self.kind, "param": self.param, "code": self.code}
         return {"error": error}

@@ -14,7 +14,7 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Lane, Status
 from tokenmill_api.batches.scratch import Result
 from tokenmill_api.dialects.registry import DIALECTS
-from tokenmill_api.http.errors import ending_error
+from tokenmill_api.jobs.endings import ending_error
 from tokenmill_api.jobs.history import load_history
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.replies import Reply
@@ -45,16 +45,15 @@ class RowReader:
         """The row's job, or the error that a live request would have had."""
         try:
             body = decode_json(raw_body)
-            request = DIALECTS[batch.endpoint].parse(body)
-            pool = self._pools.named(request.model)
+            request = DIALECTS[batch.endpoint].parse(body).as_batch_row()
+            delivery = request.delivery()
+            pool = self._pools.named(delivery.model)
         except Exception as error:
             return _refused(batch, row, error)
         try:
-            history = self._history(request.previous_response_id, batch.tenant)
+            history = self._history(delivery.continues, batch.tenant)
         except RequestError as error:  # the store's absence is not the row's fault
             return _refused(batch, row, error)
-        if request.store:  # its job goes as soon as it has ended
-            request = request.model_copy(update={"store": False, "background": False})
         submission = Submission(url=batch.endpoint, body=body, tenant=batch.tenant, lane=Lane.BATCH)
         try:
             return make_job(job_id_for(batch, row, pool.id), pool, submission, request, history)
@@ -79,7 +78,7 @@ def render(
         case [Ended(status=Status.EXPIRED)]:
             return None
         case [Ended() as ending]:
-            return _failed(row, ended.job.id, ending_error(ending))
+            return _failed(batch, row, ended.job.id, ending_error(ending))
     try:
         tokenizer = pool.model.card.tokenizer
         fold = DIALECTS[batch.endpoint].renderer(ended.job, ended.view, tokenizer, streaming=False)
@@ -90,16 +89,8 @@ def render(
         result = Result(row, True, msgspec.json.encode({"response": response, "error": None}))
     except Exception as error:
         return _refused(batch, row, error)
-    _add_usage(usage, body["usage"])
+    usage.update(fold.usage()._asdict())
     return result
-
-
-def _add_usage(total: Counter[str], usage: dict[str, Any]) -> None:
-    given, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
-    total["input_tokens"] += usage[f"{given}_tokens"]
-    total["cached_tokens"] += usage[f"{given}_tokens_details"]["cached_tokens"]
-    total["output_tokens"] += usage[f"{made}_tokens"]
-    total["reasoning_tokens"] += usage.get(f"{made}_tokens_details", {}).get("reasoning_tokens", 0)
 
 
 def _refused(batch: Batch, row: int, error: Exception) -> Result:
@@ -107,13 +98,13 @@ def _refused(batch: Batch, row: int, error: Exception) -> Result:
     if not isinstance(error, RequestError):
         logger.error("row %d of %s failed", row + 1, batch.id, exc_info=error)
         error = RequestError(_UNEXPECTED, status=500)
-    return _failed(row, "", error)
+    return _failed(batch, row, "", error)
 
 
-def _failed(row: int, job_id: str, error: RequestError) -> Result:
-    body = error.body()
+def _failed(batch: Batch, row: int, job_id: str, error: RequestError) -> Result:
+    body = DIALECTS[batch.endpoint].error_body(error)
     fields = {
         "response": {"status_code": error.status, "request_id": job_id, "body": body},
-        "error": {"code": error.code or body["error"]["type"], "message": error.message},
+        "error": {"code": error.code or error.kind, "message": error.message},
     }
     return Result(row, False, msgspec.json.encode(fields))

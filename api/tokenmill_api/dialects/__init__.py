@@ -1,1 +1,1 @@
-"""One dialect for each endpoint: it validates a request, converts it, and renders its reply."""
+"""One dialect for each endpoint: it validates a request, translates it, and renders its reply."""

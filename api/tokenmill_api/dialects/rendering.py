@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
@@ -10,7 +10,6 @@ from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api.dialects.openai.logprobs import LogprobWriter
 from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1
@@ -18,43 +17,42 @@ VIEW_VERSION = 1
 encode = msgspec.json.encode
 
 
-class View(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a request says about its reply's shape. Stored views omit these defaults."""
+class ReplyView(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a request says about its reply's shape. Stored views omit their defaults.
+
+    A dialect adds its own fields in a subclass.
+    """
 
     version: int
-    include_usage: bool = False
-    continuous_usage: bool = False
-    prompt_logprobs: int | None = None
-    return_token_ids: bool = False
-    tokens_as_ids: bool = False
     syntax: Syntax = Syntax()
     include_reasoning: bool = True
-    echo: list[str | None] = []
-    """For each prompt, the text to put before the reply. None is the prompt's tokens, decoded."""
-    settings: dict[str, Any] = {}
-    """The fields that a Response repeats from its request."""
-    input_items: msgspec.Raw = msgspec.Raw()
-    """A Response's input, left as JSON since rendering never reads it."""
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        view = msgspec.json.decode(raw, type=cls)
+        if view.version > VIEW_VERSION:
+            raise RequestError("This job was submitted through a newer front end.", status=503)
+        return view
 
 
-def decode_view(raw: bytes) -> View:
-    view = msgspec.json.decode(raw, type=View)
-    if view.version > VIEW_VERSION:
-        raise RequestError("This job was submitted through a newer front end.", status=503)
-    return view
+class Usage(NamedTuple):
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
 
 
 class Renderer(ABC):
     """Each item that `open` and `feed` return is one whole SSE frame, without an id."""
 
     id_prefix: ClassVar[str]
+    view_type: ClassVar[type[ReplyView]] = ReplyView
 
     def __init__(self, job: Job, view: bytes, tokenizer: Tokenizer, streaming: bool | None) -> None:
         self.id = self.id_prefix + job.id.removeprefix("job_")
         self._job = job
-        self._view = decode_view(view)
+        self._view = self.view_type.decode(view)
         self._tokenizer = tokenizer
-        self._logprobs = LogprobWriter(tokenizer, tokens_as_ids=self._view.tokens_as_ids)
         self._makes_frames = streaming is not False
         self._keeps_body = streaming is not True
         self._num_prompt_tokens = sum(map(len, job.prompts))
@@ -70,6 +68,15 @@ class Renderer(ABC):
             self._num_cached_tokens += event.cached_tokens
             return self._prefilled(event)
         return self._finished(event) if isinstance(event, Finished) else self._ended(event)
+
+    def usage(self) -> Usage:
+        """For what was fed so far. Each dialect spells it in its own way."""
+        return Usage(
+            self._num_prompt_tokens,
+            self._num_cached_tokens,
+            self._num_output_tokens,
+            self._count_reasoning_tokens(),
+        )
 
     @abstractmethod
     def open(self) -> list[bytes]:
@@ -95,15 +102,8 @@ class Renderer(ABC):
     @abstractmethod
     def _ended(self, event: Ended) -> list[bytes]: ...
 
-    def _prompt_fields(self, event: Prefilled) -> dict[str, Any]:
-        """What a request can ask to be told about a prompt."""
-        prompt, count = self._job.prompts[event.prompt], self._view.prompt_logprobs
-        fields: dict[str, Any] = {"prompt_token_ids": prompt} if self._view.return_token_ids else {}
-        if count is not None:
-            fields["prompt_logprobs"] = self._logprobs.of_prompt(
-                prompt, event.logprobs or (), count
-            )
-        return fields
+    def _count_reasoning_tokens(self) -> int:
+        return 0
 
 
 def derived_id(prefix: str, job_id: str, *place: str | int) -> str:

@@ -2,13 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from tokenmill.errors import RequestError
-from tokenmill_api.limits import spell_path
+from tokenmill_api.limits import MAX_LOGPROBS, MAX_PHRASE_LENGTH, spell_path
+
+_T = TypeVar("_T")
+
+Items: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
+"""Reporting every fault of a long list would take far longer than reading it."""
+Entries: TypeAlias = Annotated[dict[str, _T], Field(fail_fast=True)]
+Phrase: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_LENGTH)]
+Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
+Schema: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,7 +59,8 @@ class Authentication:
             if tenant is None:
                 message = "A valid API key is required, as 'Authorization: Bearer <key>'."
                 error = RequestError(message, status=401, code="invalid_api_key")
-                await error_response(error, {"www-authenticate": "Bearer"})(scope, receive, send)
+                refusal = error_response(error, {"www-authenticate": "Bearer"}, scope["path"])
+                await refusal(scope, receive, send)
                 return
             scope["state"]["tenant"] = tenant
         await self._app(scope, receive, send)

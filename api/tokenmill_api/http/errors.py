@@ -1,4 +1,4 @@
-"""Every failure leaves as OpenAI's error body, with headers that tell a client whether to retry."""
+"""Every failure leaves in its dialect's shape, with headers that tell a client whether to retry."""
 
 from collections.abc import Mapping
 
@@ -10,28 +10,21 @@ from starlette.requests import ClientDisconnect
 from tokenmill.broker.store import StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
-from tokenmill.jobs import Status
+from tokenmill_api.dialects.registry import error_body
 from tokenmill_api.http.streaming import json_response
+from tokenmill_api.jobs.endings import ending_error
 
-_STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
 _WORTH_RETRYING = ("job_lost", "log_diverged", "store_unavailable")
-# Only a worker can find that a request's constraints leave no token to draw.
-_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed")
 _NO_RETRY = {"x-should-retry": "false"}
 
 
-def ending_response(ending: Ended, headers: Mapping[str, str]) -> Response:
+def ending_response(ending: Ended, headers: Mapping[str, str], path: str = "") -> Response:
     """For a blocking request whose job did not complete."""
     if ending.code in _WORTH_RETRYING:
         error = RequestError(ending.message, status=503, code=ending.code, retry_after=1)
-        return error_response(error, headers)
+        return error_response(error, headers, path)
     # The fleet has done its own retrying. A job that kills workers must not be sent again.
-    return error_response(ending_error(ending), {**headers, **_NO_RETRY})
-
-
-def ending_error(ending: Ended) -> RequestError:
-    status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
-    return RequestError(ending.message, status=status, code=ending.code)
+    return error_response(ending_error(ending), {**headers, **_NO_RETRY}, path)
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -42,7 +35,7 @@ def install_error_handlers(app: FastAPI) -> None:
 
 async def _handle(request: Request, error: Exception) -> Response:
     headers = error.headers if isinstance(error, HTTPException) else None
-    return error_response(_explain(request, error), headers or {})
+    return error_response(_explain(request, error), headers or {}, request.scope["path"])
 
 
 def _explain(request: Request, error: Exception) -> RequestError:
@@ -68,9 +61,9 @@ def _explain(request: Request, error: Exception) -> RequestError:
             return RequestError("The server met an error, which is in its log.", status=500)
 
 
-def error_response(error: RequestError, headers: Mapping[str, str]) -> Response:
+def error_response(error: RequestError, headers: Mapping[str, str], path: str = "") -> Response:
     if error.retry_after is not None:
         headers = {**headers, "retry-after": str(error.retry_after)}
     elif error.status == 409:  # the OpenAI SDK would retry it
         headers = {**headers, **_NO_RETRY}
-    return json_response(error.body(), status=error.status, headers=headers)
+    return json_response(error_body(error, path), status=error.status, headers=headers)

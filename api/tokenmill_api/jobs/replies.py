@@ -8,8 +8,8 @@ from tokenmill.broker.log import JOB_LOST
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Job, Status
-from tokenmill_api.dialects.base import Renderer
 from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.dialects.rendering import Renderer
 from tokenmill_api.jobs.pools import Pool
 
 

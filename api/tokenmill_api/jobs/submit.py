@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -13,8 +13,9 @@ from tokenmill.broker.idempotency import find_job_id, keep_key, reserve_job_id
 from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
-from tokenmill.jobs import Job, Lane, new_job_id
-from tokenmill_api.dialects.base import Request
+from tokenmill.jobs import Announcement, Job, Lane, new_job_id
+from tokenmill_api.dialects.base import Body
+from tokenmill_api.dialects.generation import Delivery
 from tokenmill_api.dialects.registry import DIALECTS
 from tokenmill_api.jobs.history import load_history
 from tokenmill_api.jobs.idempotency import digest_of, refusing_reuse, stored_key
@@ -60,7 +61,7 @@ class Submitter:
         self.policy = policy
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="prepare")
 
-    async def submit(self, submission: Submission) -> tuple[Request, Reply]:
+    async def submit(self, submission: Submission) -> tuple[Body, Reply]:
         """Nothing is queued unless the whole request is valid."""
         request = await asyncio.get_running_loop().run_in_executor(
             self._threads, DIALECTS[submission.url].parse, submission.body
@@ -73,10 +74,10 @@ class Submitter:
         with refusing_reuse():
             return request, await self._submit_once(submission, request, key)
 
-    async def _submit_once(self, submission: Submission, request: Request, key: str) -> Reply:
+    async def _submit_once(self, submission: Submission, request: Body, key: str) -> Reply:
         digest = digest_of(submission.url, submission.body)
         job_id = await find_job_id(self._store, key, digest)
-        pool = self._pools.named(request.model)
+        pool = self._pools.named(request.delivery().model)
         if job_id and (earlier := await Reply.load(pool, job_id)):
             return earlier
         reply = await self._prepare(submission, request)
@@ -95,28 +96,25 @@ class Submitter:
         await keep_key(self._store, key, seconds)
         return reply
 
-    async def _prepare(self, submission: Submission, request: Request) -> Reply:
-        pool = self._pools.named(request.model)
+    async def _prepare(self, submission: Submission, request: Body) -> Reply:
+        delivery = request.delivery()
+        pool = self._pools.named(delivery.model)
         history = []
-        if request.previous_response_id is not None:
-            history = await load_history(
-                self._pools, request.previous_response_id, submission.tenant
-            )
+        if delivery.continues is not None:
+            history = await load_history(self._pools, delivery.continues, submission.tenant)
         return await asyncio.get_running_loop().run_in_executor(
             self._threads, make_job, new_job_id(pool.id), pool, submission, request, history
         )
 
-    def _terms(
-        self, submission: Submission, request: Request, reply: Reply, key: str = ""
-    ) -> Terms:
-        policy = self.policy
-        is_kept = key or request.store or reply.job.lane is not Lane.INTERACTIVE
+    def _terms(self, submission: Submission, request: Body, reply: Reply, key: str = "") -> Terms:
+        policy, delivery = self.policy, request.delivery()
+        is_kept = key or delivery.is_stored or reply.job.lane is not Lane.INTERACTIVE
         return Terms(
             url=reply.url,
             view=reply.view,
-            stored=request.store,
+            stored=delivery.is_stored,
             idempotency_key=key,
-            announced_as=_announced_as(submission, request),
+            announced_as=_announcement(submission, delivery),
             max_queued=policy.max_queued_jobs,
             max_attempts=policy.max_attempts,
             deadline_seconds=submission.deadline_seconds or policy.deadline_seconds,
@@ -141,18 +139,19 @@ def make_job(
     job_id: str,
     pool: Pool,
     submission: Submission,
-    request: Request,
+    request: Body,
     history: Sequence[dict[str, Any]],
 ) -> Reply:
     """Blocks. Live requests and batch rows both become jobs here."""
     prepared = DIALECTS[submission.url].prepare(request, pool.model, history)
+    usual_lane = Lane.BACKGROUND if request.delivery().is_background else Lane.INTERACTIVE
     job = Job(
         id=job_id,
         prompts=prepared.prompts,
         params=prepared.params,
         model=pool.model.card.name,
         fingerprint=pool.model.card.fingerprint,
-        lane=submission.lane or (Lane.BACKGROUND if request.background else Lane.INTERACTIVE),
+        lane=submission.lane or usual_lane,
         tenant=submission.tenant,
         cache_salt=prepared.cache_salt,
         created_at=time.time(),
@@ -174,8 +173,6 @@ async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     return await reply.pool.producer.submit(reply.job, terms)
 
 
-def _announced_as(submission: Submission, request: Request) -> Literal["job", "response"] | None:
+def _announcement(submission: Submission, delivery: Delivery) -> Announcement | None:
     """A client that waits on its connection needs no webhook."""
-    if submission.lane is Lane.BACKGROUND:
-        return "job"
-    return "response" if request.background else None
+    return Announcement("job") if submission.lane is Lane.BACKGROUND else delivery.announcement

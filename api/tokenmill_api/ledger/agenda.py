@@ -13,7 +13,7 @@ LEASE_SECONDS = 4
 """A chore whose process is silent for this long is handed out again."""
 _LEASE_MS = LEASE_SECONDS * 1000
 
-_script = partial(load_script, package=__package__)
+_script = partial(load_script, package="tokenmill_api.ledger")
 
 
 class Chore(StrEnum):

@@ -20,7 +20,7 @@ Order = Literal["asc", "desc"]
 _DRAFT_SECONDS = 24 * 3600
 
 _encode = msgspec.json.encode
-_script = partial(load_script, package=__package__)
+_script = partial(load_script, package="tokenmill_api.ledger")
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True):

@@ -1,4 +1,4 @@
-"""Chat and Responses meet here: a conversation becomes a prompt, a grammar and a reply syntax."""
+"""A conversation, from any dialect, becomes a prompt, a grammar and a reply syntax."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The three OpenAI endpoints, which differ only in their dialect."""
+"""The generation endpoints, which differ only in their dialect."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -34,20 +34,20 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
         traceparent=traceparent_of(request),
     )
     parsed, reply = await parts.submitter.submit(submission)
-    job_id = reply.job.id
+    delivery, job_id = parsed.delivery(), reply.job.id
     headers = {"x-job-id": job_id}
     # The client of a keyed or background request can come back for it.
-    is_attended = idempotency_key is None and not parsed.background
+    is_attended = idempotency_key is None and not delivery.is_background
     abandon = partial(reply.pool.abandon, job_id) if is_attended else None
 
-    if parsed.stream:
+    if delivery.is_streamed:
         return EventStream(
             reply.frames(),
             job_id=job_id,
             keep_alive_seconds=parts.keep_alive_seconds,
             on_hang_up=abandon,
         )
-    if parsed.background:
+    if delivery.is_background:
         with nullcontext() if idempotency_key else reply.pool.abandoning_in_outage(job_id):
             state = await reply.pool.producer.state(job_id)
             body = await reply.so_far(state.status if state else Status.QUEUED)
@@ -61,9 +61,9 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
     except asyncio.CancelledError:  # by the server, once --drain-seconds have passed
         message = "This front end is stopping. The job goes on: x-job-id names it."
         error = RequestError(message, status=503, code="front_end_stopping", retry_after=1)
-        return error_response(error, headers)
+        return error_response(error, headers, url)
     if ending.status is not Status.COMPLETED:
-        return ending_response(ending, headers)
+        return ending_response(ending, headers, url)
     return json_response(body, headers=headers)
 
 

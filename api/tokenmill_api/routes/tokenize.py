@@ -9,9 +9,9 @@ from pydantic import Field
 from tokenmill.errors import RequestError
 from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
 from tokenmill_api.dialects.openai.conversation import Effort, TemplateFields
-from tokenmill_api.dialects.openai.fields import Items, SharedFields
+from tokenmill_api.dialects.openai.fields import SharedFields
 from tokenmill_api.dialects.openai.logprobs import LogprobWriter
-from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.dialects.validation import Fields, Items
 from tokenmill_api.http.context import front_end, read_json
 from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.streaming import json_response

@@ -15,7 +15,7 @@ _LONGEST_PAUSE_MS = 3600 * 1000
 _OLDEST_MS = 72 * 3600 * 1000
 _EVENTS_AT_ONCE = 32
 
-_script = partial(load_script, package=__package__)
+_script = partial(load_script, package="tokenmill_api.webhooks")
 
 
 @dataclass(frozen=True, slots=True)

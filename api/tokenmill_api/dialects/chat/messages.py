@@ -8,8 +8,7 @@ from pydantic import Field
 
 from tokenmill_api import limits
 from tokenmill_api.dialects.openai.conversation import Function, with_reasoning
-from tokenmill_api.dialects.openai.fields import Items
-from tokenmill_api.dialects.validation import Fields, Refusal
+from tokenmill_api.dialects.validation import Fields, Items, Refusal
 from tokenmill_api.prompting.templates import Message
 from tokenmill_api.prompting.tools import ToolUse, call_for_template, choose_tools
 

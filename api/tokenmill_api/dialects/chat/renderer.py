@@ -143,6 +143,9 @@ class ChatRenderer(ChunkRenderer):
             whole["token_ids"] = [*choice.token_ids]
         return whole | choice.ending
 
+    def _count_reasoning_tokens(self) -> int:
+        return sum(choice.parser.num_reasoning_tokens for choice in self._choices)
+
     def _usage(self) -> dict[str, Any]:
-        reasoning = sum(choice.parser.num_reasoning_tokens for choice in self._choices)
-        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+        details = {"reasoning_tokens": self._count_reasoning_tokens()}
+        return super()._usage() | {"completion_tokens_details": details}

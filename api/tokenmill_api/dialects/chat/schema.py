@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from tokenmill.errors import RequestError
-from tokenmill_api.dialects.base import Length, Prepared
 from tokenmill_api.dialects.chat.messages import Messages, ToolChoice, Tools, tool_use
-from tokenmill_api.dialects.openai.conversation import VERBOSITY, Effort, TurnRequest
-from tokenmill_api.dialects.openai.fields import RESPONSES_ONLY, Count, ResponseFormat
-from tokenmill_api.dialects.rendering import VIEW_VERSION, View
-from tokenmill_api.dialects.validation import Refusal
+from tokenmill_api.dialects.conversion import check_repeats
+from tokenmill_api.dialects.generation import Generation, Length
+from tokenmill_api.dialects.openai.conversation import VERBOSITY, ConversationFields, Effort
+from tokenmill_api.dialects.openai.fields import RESPONSES_ONLY, ResponseFormat
+from tokenmill_api.dialects.openai.request import OpenAIRequest
+from tokenmill_api.dialects.validation import Count, Refusal
 from tokenmill_api.prompting.served import ServedModel
 
 
-class ChatRequest(TurnRequest):
+class ChatRequest(OpenAIRequest, ConversationFields):
     messages: Messages
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
@@ -31,7 +32,8 @@ class ChatRequest(TurnRequest):
     """A hint, with no effect."""
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
-        **TurnRequest.refusals,
+        **OpenAIRequest.refusals,
+        **ConversationFields.refusals,
         **RESPONSES_ONLY,
         "audio": Refusal("only text is served"),
         "modalities": Refusal("only text is served", (["text"], [])),
@@ -41,7 +43,7 @@ class ChatRequest(TurnRequest):
         "verbosity": VERBOSITY,
     }
 
-    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+    def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("'top_logprobs' needs 'logprobs': true.", param="top_logprobs")
         conversation = self.conversation(
@@ -51,24 +53,16 @@ class ChatRequest(TurnRequest):
             tool_use(self.tools, self.tool_choice, is_parallel=self.parallel_tool_calls),
             ("reasoning_effort", self.reasoning_effort),
         )
-        turn = self.plan(model, conversation, self.response_format.as_output())
+        output = self.output_format(self.response_format.as_output())
         last = self.messages[-1]
         echo = last.text() if self.echo and last.role == "assistant" else ""
-        self.check_repeats(len(echo))
-        return self.convert(
-            model,
-            [turn.prompt],
-            param="messages",
+        check_repeats(self.n, len(echo))
+        return self.generation(
+            conversation,
             length=self._length(model),
-            grammar=turn.grammar,
+            output=output,
+            view=self.chunk_view([echo] if echo else [], include_reasoning=self.include_reasoning),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            has_text=turn.has_text,
-            view=View(
-                version=VIEW_VERSION,
-                syntax=turn.syntax,
-                include_reasoning=self.include_reasoning,
-                echo=[echo] if echo else [],
-            ),
         )
 
     def _length(self, model: ServedModel) -> Length:

@@ -1,30 +1,24 @@
 """The body of a completion request."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill_api.dialects.base import Length, Prepared, Request
-from tokenmill_api.dialects.openai.fields import (
-    RESPONSES_ONLY,
-    Alternatives,
-    Count,
-    Items,
-    ResponseFormat,
-)
-from tokenmill_api.dialects.rendering import VIEW_VERSION, View
-from tokenmill_api.dialects.validation import Refusal
+from tokenmill_api.dialects.generation import Generation, Length, Prompts
+from tokenmill_api.dialects.openai.fields import RESPONSES_ONLY, ResponseFormat
+from tokenmill_api.dialects.openai.request import OpenAIRequest
+from tokenmill_api.dialects.validation import Alternatives, Count, Items, Refusal
 from tokenmill_api.limits import MAX_PROMPTS
-from tokenmill_api.prompting.constraints import blaming
 from tokenmill_api.prompting.served import ServedModel
 
 _DEFAULT_MAX_TOKENS = 16
 _NO_MESSAGES = "it needs messages, so use /v1/chat/completions"
 
 
-class CompletionRequest(Request):
+class CompletionRequest(OpenAIRequest):
     prompt: str | Items[int] | Annotated[Items[str | Items[int]], Field(max_length=MAX_PROMPTS)]
     """Text or token ids, or a list of prompts."""
     max_tokens: Count | None = None
@@ -35,7 +29,7 @@ class CompletionRequest(Request):
     add_special_tokens: bool = True
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
-        **Request.refusals,
+        **OpenAIRequest.refusals,
         **RESPONSES_ONLY,
         "suffix": Refusal("text is not inserted, only continued", ("",)),
         "max_completion_tokens": Refusal("use 'max_tokens'"),
@@ -45,24 +39,17 @@ class CompletionRequest(Request):
         "chat_template_kwargs": Refusal(_NO_MESSAGES, ({},)),
     }
 
-    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+    def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
         prompts = self._prompts()
-        output = self.output_format(self.response_format.as_output())
-        if output:
-            with blaming(output.param):
-                model.grammars.check(output.grammar)
-        prepared = self.convert(
-            model,
-            prompts,
-            param="prompt",
+        asked = self.generation(
+            Prompts("prompt", prompts),
             length=Length("max_tokens", self.max_tokens, _DEFAULT_MAX_TOKENS),
-            grammar=output.grammar if output else None,
+            output=self.output_format(self.response_format.as_output()),
+            view=self.chunk_view(self._echo(prompts)),
             logprobs=self.logprobs,
             echo_logprobs=self.logprobs if self.echo else None,
-            view=View(version=VIEW_VERSION, echo=self._echo(prompts)),
         )
-        self.check_repeats(sum(map(len, prepared.prompts)) * self._values_per_prompt_token())
-        return prepared
+        return replace(asked, repeats_per_prompt_token=self._values_per_prompt_token())
 
     def _values_per_prompt_token(self) -> int:
         counts = (self.prompt_logprobs, self.logprobs if self.echo else None)

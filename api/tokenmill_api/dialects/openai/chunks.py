@@ -3,18 +3,31 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+import msgspec
+
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
-from tokenmill_api.dialects.rendering import Renderer, encode, failure_message
+from tokenmill_api.dialects.openai.rendering import TokenRenderer, TokenView
+from tokenmill_api.dialects.rendering import encode, failure_message
 
 _DONE = b"data: [DONE]\n\n"
 
 
-class ChunkRenderer(Renderer):
+class ChunkView(TokenView, frozen=True, kw_only=True):
+    include_usage: bool = False
+    continuous_usage: bool = False
+    echo: list[str | None] = msgspec.field(default_factory=list)
+    """For each prompt, the text to put before the reply. None is the prompt's tokens, decoded."""
+
+
+class ChunkRenderer(TokenRenderer):
+    view_type = ChunkView
+    _view: ChunkView
     body_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def _start(self) -> None:
+        super()._start()
         self._head = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
         self._tail = b'],"usage":null}\n\n' if self._view.include_usage else b"]}\n\n"
         self._is_text_enough = not (
@@ -60,9 +73,10 @@ class ChunkRenderer(Renderer):
         return {"id": self.id, "object": kind, "created": int(job.created_at), "model": job.model}
 
     def _usage(self) -> dict[str, Any]:
+        usage = self.usage()
         return {
-            "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self._num_output_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "prompt_tokens": usage.input_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.input_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }

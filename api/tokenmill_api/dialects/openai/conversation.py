@@ -1,4 +1,4 @@
-"""The parameters that chat and Responses share, and their way from messages to a job."""
+"""The parameters that chat and Responses share, and how they become a conversation."""
 
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
@@ -8,11 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import Field
 
 from tokenmill.errors import RequestError
-from tokenmill_api.dialects.base import Length, Request
-from tokenmill_api.dialects.openai.fields import Alternatives, Items, Schema
-from tokenmill_api.dialects.validation import Fields, Refusal
-from tokenmill_api.prompting.constraints import OutputFormat
-from tokenmill_api.prompting.conversation import Conversation, ReplyPlan, plan_reply
+from tokenmill_api.dialects.validation import Alternatives, Fields, Items, Refusal, Schema
+from tokenmill_api.prompting.conversation import Conversation
 from tokenmill_api.prompting.served import ServedModel
 from tokenmill_api.prompting.templates import Message
 from tokenmill_api.prompting.tools import Tool, ToolUse
@@ -83,7 +80,7 @@ class TemplateFields(Fields):
         return self.chat_template_kwargs | {"documents": self.documents}
 
 
-class TurnRequest(Request, TemplateFields):
+class ConversationFields(TemplateFields):
     top_logprobs: Alternatives | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
@@ -97,23 +94,10 @@ class TurnRequest(Request, TemplateFields):
     """A hint, with no effect."""
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
-        **Request.refusals,
         "moderation": Refusal("no moderation model is served"),
         "service_tier": Refusal("there is one tier", ("auto", "default")),
         "suffix": Refusal("text is not inserted, only continued", ("",)),
     }
-
-    def plan(
-        self, model: ServedModel, talk: Conversation, standard: OutputFormat | None
-    ) -> ReplyPlan:
-        output = self.output_format(standard)
-        return plan_reply(talk, output, model, skip_special_tokens=self.skip_special_tokens)
-
-    def reply_length(self, model: ServedModel, param: str, stated: int | None) -> Length:
-        if stated == 0 and self.prompt_logprobs is None:
-            message = f"'{param}' must be at least 1, unless 'prompt_logprobs' is set."
-            raise RequestError(message, param=param)
-        return Length(param, stated, model.default_max_tokens)
 
 
 def with_reasoning(message: Message, reasoning: str | None) -> Message:

@@ -3,25 +3,24 @@
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from tokenmill import grammar
 from tokenmill.errors import RequestError
 from tokenmill_api import limits
-from tokenmill_api.dialects.validation import Fields, Refusal
+from tokenmill_api.dialects.validation import (
+    Alternatives,
+    Count,
+    Entries,
+    Fields,
+    Items,
+    Phrase,
+    Refusal,
+    Schema,
+)
 from tokenmill_api.prompting.constraints import OutputFormat, blaming, json_format
-
-_T = TypeVar("_T")
-
-Items: TypeAlias = Annotated[list[_T], Field(fail_fast=True)]
-"""Reporting every fault of a long list would take far longer than reading it."""
-Entries: TypeAlias = Annotated[dict[str, _T], Field(fail_fast=True)]
-Phrase: TypeAlias = Annotated[str, Field(min_length=1, max_length=limits.MAX_PHRASE_LENGTH)]
-Alternatives: TypeAlias = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]
-Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
-Schema: TypeAlias = dict[str, Any]
 
 _BEAM_SEARCH = "there is no beam search"
 _FIXED_WHITESPACE = "whitespace in JSON is bounded, and cannot be configured"

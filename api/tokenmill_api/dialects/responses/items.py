@@ -11,9 +11,9 @@ from pydantic import Discriminator, Field, Tag
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job
 from tokenmill_api.dialects.openai.conversation import with_reasoning
-from tokenmill_api.dialects.openai.fields import Items
-from tokenmill_api.dialects.rendering import decode_view, derived_id
-from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.dialects.rendering import derived_id
+from tokenmill_api.dialects.responses.view import ResponseView
+from tokenmill_api.dialects.validation import Fields, Items
 from tokenmill_api.prompting.templates import Message
 from tokenmill_api.prompting.tools import call_for_template
 
@@ -110,7 +110,7 @@ InputItem: TypeAlias = Annotated[
 
 def input_items(job: Job, view: bytes) -> list[Item]:
     """A stored response's whole input, with its history and without its instructions."""
-    items = msgspec.json.decode(decode_view(view).input_items or b"[]", type=list[Item])
+    items = msgspec.json.decode(ResponseView.decode(view).input_items or b"[]", type=list[Item])
     taken: set[str | None] = {None, ""}
     for index, item in enumerate(items):
         if item["id"] in taken:  # a listing is paged by id, so each needs its own

@@ -4,7 +4,8 @@ from typing import Any
 
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Status
-from tokenmill_api.dialects.rendering import Renderer, encode, failure_message
+from tokenmill_api.dialects.openai.rendering import TokenRenderer
+from tokenmill_api.dialects.rendering import encode, failure_message
 from tokenmill_api.dialects.responses.output import (
     AnswerItem,
     CallItem,
@@ -12,6 +13,7 @@ from tokenmill_api.dialects.responses.output import (
     ThoughtItem,
     Update,
 )
+from tokenmill_api.dialects.responses.view import ResponseView
 from tokenmill_api.parsing.reply import ReplyParser
 from tokenmill_api.parsing.syntax import Kind, Piece
 
@@ -22,10 +24,13 @@ _TEXT_DELTA = (
 )
 
 
-class ResponseRenderer(Renderer):
+class ResponseRenderer(TokenRenderer):
+    view_type = ResponseView
+    _view: ResponseView
     id_prefix = "resp_"
 
     def _start(self) -> None:
+        super()._start()
         self._parser = ReplyParser(self._view.syntax)
         self._items: list[OutputItem] = []
         self._current: OutputItem | None = None
@@ -174,14 +179,17 @@ class ResponseRenderer(Renderer):
             return "incomplete" if self._is_cut_short else "completed"
         return "cancelled" if self._ending.status is Status.CANCELLED else "failed"
 
+    def _count_reasoning_tokens(self) -> int:
+        return self._parser.num_reasoning_tokens
+
     def _usage(self) -> dict[str, Any]:
-        cached = {"cached_tokens": self._num_cached_tokens, "cache_write_tokens": 0}
+        usage = self.usage()
         return {
-            "input_tokens": self._num_prompt_tokens,
-            "input_tokens_details": cached,
-            "output_tokens": self._num_output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._parser.num_reasoning_tokens},
-            "total_tokens": self._num_prompt_tokens + self._num_output_tokens,
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": usage.input_tokens + usage.output_tokens,
         }
 
 

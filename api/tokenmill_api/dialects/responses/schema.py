@@ -3,24 +3,35 @@
 # ruff: noqa: RUF012 (pydantic copies a default for each instance)
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 from pydantic import Field
 
 from tokenmill.errors import RequestError
+from tokenmill.jobs import Announcement
 from tokenmill_api import limits
-from tokenmill_api.dialects.base import Prepared
-from tokenmill_api.dialects.openai.conversation import VERBOSITY, Effort, Function, TurnRequest
-from tokenmill_api.dialects.openai.fields import Count, Entries, Items, JsonSchema, standard_format
-from tokenmill_api.dialects.rendering import VIEW_VERSION, View, encode
+from tokenmill_api.dialects.generation import Delivery, Generation
+from tokenmill_api.dialects.openai.conversation import (
+    VERBOSITY,
+    ConversationFields,
+    Effort,
+    Function,
+)
+from tokenmill_api.dialects.openai.fields import JsonSchema, standard_format
+from tokenmill_api.dialects.openai.request import OpenAIRequest
+from tokenmill_api.dialects.rendering import VIEW_VERSION, encode
 from tokenmill_api.dialects.responses.items import InputItem, Item, MessageItem, as_messages
-from tokenmill_api.dialects.validation import Fields, Refusal
+from tokenmill_api.dialects.responses.view import ResponseView
+from tokenmill_api.dialects.validation import Count, Entries, Fields, Items, Refusal
 from tokenmill_api.prompting.served import ServedModel
 from tokenmill_api.prompting.templates import Message
 from tokenmill_api.prompting.tools import ToolUse, choose_tools
 
 _LOGPROBS = "message.output_text.logprobs"
+# An event has the status that the response shows, which is not always its job's.
+_ANNOUNCEMENT = Announcement("response", "resp_", {"cut_short": "incomplete", "expired": "failed"})
 _NO_SUMMARY = Refusal("the thought is returned whole", ("auto",))
 _PLATFORM = Refusal("it is a feature of OpenAI's platform", ({},))
 
@@ -72,7 +83,7 @@ class ReasoningOptions(Fields):
     }
 
 
-class ResponseRequest(TurnRequest):
+class ResponseRequest(OpenAIRequest, ConversationFields):
     input: str | Annotated[Items[InputItem], Field(max_length=limits.MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -93,7 +104,8 @@ class ResponseRequest(TurnRequest):
     metadata: Entries[str] = {}
 
     refusals: ClassVar[Mapping[str, Refusal]] = {
-        **TurnRequest.refusals,
+        **OpenAIRequest.refusals,
+        **ConversationFields.refusals,
         "n": Refusal("a Response has one output", (1,)),
         "echo": Refusal("use /v1/completions", (False,)),
         "max_tokens": Refusal("use 'max_output_tokens'"),
@@ -119,27 +131,29 @@ class ResponseRequest(TurnRequest):
             raise RequestError(message, param="store")
         return request
 
-    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+    def delivery(self) -> Delivery:
+        return replace(super().delivery(), announcement=_ANNOUNCEMENT if self.background else None)
+
+    def as_batch_row(self) -> Self:
+        return self.model_copy(update={"store": False, "background": False})
+
+    def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
         items = [*map(_without_logprobs, history), *self._items()]
         effort = ("reasoning", self.reasoning.effort)
         talk = self.conversation(model, "input", self._messages(items), self._tool_use(), effort)
         wanted = self.text.format
-        turn = self.plan(model, talk, standard_format("text", wanted.type, wanted))
-        return self.convert(
-            model,
-            [turn.prompt],
-            param="input",
+        return self.generation(
+            talk,
+            output=self.output_format(standard_format("text", wanted.type, wanted)),
             length=self.reply_length(model, "max_output_tokens", self.max_output_tokens),
-            grammar=turn.grammar,
-            logprobs=(self.top_logprobs or 0) if _LOGPROBS in self.include else None,
-            has_text=turn.has_text,
-            view=View(
+            view=ResponseView(
                 version=VIEW_VERSION,
-                syntax=turn.syntax,
                 include_reasoning=self.include_reasoning,
+                **self.token_view_fields(),
                 settings=self._settings(),
                 input_items=msgspec.Raw(encode(items if self.store else [])),
             ),
+            logprobs=(self.top_logprobs or 0) if _LOGPROBS in self.include else None,
         )
 
     def _items(self) -> list[Item]:

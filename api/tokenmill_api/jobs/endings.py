@@ -1,0 +1,14 @@
+"""The error that stands for a job which did not complete."""
+
+from tokenmill.errors import RequestError
+from tokenmill.events import Ended
+from tokenmill.jobs import Status
+
+_STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
+# Only a worker can find that a request's constraints leave no token to draw.
+_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed")
+
+
+def ending_error(ending: Ended) -> RequestError:
+    status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
+    return RequestError(ending.message, status=status, code=ending.code)
