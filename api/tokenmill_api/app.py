@@ -8,9 +8,7 @@ from fastapi import FastAPI
 
 from tokenmill import __version__
 from tokenmill.broker.store import Store, StoreUnavailable
-from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
-from tokenmill.plugins import load_plugins
 from tokenmill.settings import ApiSettings
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.files.transfers import Files
@@ -27,14 +25,6 @@ from tokenmill_api.routes import batches, files, generate, jobs, responses, syst
 from tokenmill_api.telemetry.observe import observe
 from tokenmill_api.webhooks.destinations import parse_destinations
 from tokenmill_api.webhooks.outboxes import Outboxes
-
-
-def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[ServedModel]:
-    plugins = load_plugins(logits_processors)
-    cards = [open_model(name) for name in names]
-    if len({card.pool for card in cards}) < len(cards):
-        raise StartupError("--model names the same model twice")
-    return [ServedModel(card, plugins) for card in cards]
 
 
 def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
@@ -67,7 +57,7 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
     app = FastAPI(
         title="tokenmill",
         version=__version__,
-        summary="The OpenAI API, on a fleet that finishes every request it accepts.",
+        summary="The OpenAI API, on a fleet that ends every request it accepts exactly once.",
         lifespan=lifespan,
     )
     install_error_handlers(app)

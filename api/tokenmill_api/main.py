@@ -15,7 +15,8 @@ from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
 from tokenmill.settings import ApiSettings
-from tokenmill_api.app import create_app, open_models
+from tokenmill_api.app import create_app
+from tokenmill_api.prompting.served import open_models
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from tokenmill_api.batches.assembly import assemble
 from tokenmill_api.batches.feeding import Feeder
 from tokenmill_api.batches.lines import Fault
 from tokenmill_api.batches.validation import fail, validate
-from tokenmill_api.chores.dispatcher import Duty
+from tokenmill_api.chores.runner import Duty
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.ledger.agenda import Chore, ChoreLease
 from tokenmill_api.ledger.ledger import Ledger

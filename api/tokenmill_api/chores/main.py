@@ -4,8 +4,9 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from redis import Redis
 
@@ -13,16 +14,16 @@ from tokenmill.broker.producer import Terms
 from tokenmill.broker.store import Store, StoreUnavailable, check_store
 from tokenmill.logs import configure_logging
 from tokenmill.settings import ChoresSettings
-from tokenmill_api.app import open_models
 from tokenmill_api.batches.feeding import Feeder
 from tokenmill_api.chores.connection import connect
-from tokenmill_api.chores.dispatcher import POLL_SECONDS, Dispatcher, Duty
+from tokenmill_api.chores.dispatcher import ChoreDispatcher
 from tokenmill_api.chores.duties import ledger_duties
+from tokenmill_api.chores.runner import POLL_SECONDS, ChoreRunner, Duty
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.jobs.pools import Pools
 from tokenmill_api.ledger.agenda import Agenda, Chore
 from tokenmill_api.ledger.ledger import Ledger
-from tokenmill_api.prompting.served import ServedModel
+from tokenmill_api.prompting.served import ServedModel, open_models
 from tokenmill_api.webhooks.delivery import Webhooks, open_session
 from tokenmill_api.webhooks.destinations import Destination, parse_destinations
 from tokenmill_api.webhooks.outboxes import Outboxes
@@ -46,6 +47,25 @@ def run(settings: ChoresSettings) -> None:
     asyncio.run(_serve(settings, models, storage, connection, destinations))
 
 
+@asynccontextmanager
+async def _open_runner(
+    settings: ChoresSettings,
+    models: Sequence[ServedModel],
+    storage: Storage,
+    destinations: Mapping[str, Destination],
+) -> AsyncIterator[ChoreRunner]:
+    async with Store(settings.redis_url) as store, open_session() as session:
+        ledger, pools = Ledger(store), Pools(store, models)
+        limits = Terms(max_queued=settings.max_queued_jobs, max_attempts=settings.max_attempts)
+        feeder = Feeder(store, storage, pools, limits, settings.batch_window)
+        duties = ledger_duties(ledger, storage, feeder)
+        outboxes = Outboxes(store, [pool.id for pool in pools], destinations.keys())
+        # A thread for each tenant, so that none waits for another's destination.
+        webhooks = Webhooks(outboxes, destinations, session)
+        duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
+        yield ChoreRunner(ledger.agenda, duties)
+
+
 async def _serve(
     settings: ChoresSettings,
     models: Sequence[ServedModel],
@@ -53,19 +73,13 @@ async def _serve(
     connection: Redis,
     destinations: Mapping[str, Destination],
 ) -> None:
-    async with Store(settings.redis_url) as store, open_session() as session:
-        ledger, pools = Ledger(store), Pools(store, models)
-        limits = Terms(max_queued=settings.max_queued_jobs, max_attempts=settings.max_attempts)
-        feeder = Feeder(store, storage, pools, limits, settings.batch_window)
-        outboxes = Outboxes(store, [pool.id for pool in pools], destinations.keys())
-        duties = ledger_duties(ledger, storage, feeder)
-        # A thread for each tenant, so that none waits for another's destination.
-        webhooks = Webhooks(outboxes, destinations, session)
-        duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
-        dispatcher = Dispatcher(ledger.agenda, connection, duties)
+    open_runner = partial(_open_runner, settings, models, storage, destinations)
+    async with Store(settings.redis_url) as store, open_runner() as runner:
+        dispatcher = ChoreDispatcher(runner, connection, open_runner)
+        outboxes = Outboxes(store, [model.card.pool for model in models], destinations.keys())
         seconds = POLL_SECONDS if destinations else _UNHOOKED_POLL_SECONDS
         working = asyncio.gather(
-            _watch_outboxes(outboxes, ledger.agenda, dispatcher, seconds), dispatcher.run()
+            _watch_outboxes(outboxes, runner.agenda, dispatcher, seconds), dispatcher.run()
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, working.cancel)
@@ -78,7 +92,7 @@ async def _serve(
 
 
 async def _watch_outboxes(
-    outboxes: Outboxes, agenda: Agenda, dispatcher: Dispatcher, seconds: float
+    outboxes: Outboxes, agenda: Agenda, dispatcher: ChoreDispatcher, seconds: float
 ) -> None:
     while True:
         with suppress(StoreUnavailable):

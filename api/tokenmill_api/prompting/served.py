@@ -1,13 +1,13 @@
 """What the front end keeps ready for each model that it serves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tokenmill.catalog import ModelCard
-from tokenmill.errors import RequestError
+from tokenmill.catalog import ModelCard, open_model
+from tokenmill.errors import RequestError, StartupError
 from tokenmill.grammar import GrammarChecker, GrammarError
-from tokenmill.plugins import Plugin
+from tokenmill.plugins import Plugin, load_plugins
 from tokenmill_api.prompting.prompts import PromptEncoder
 from tokenmill_api.prompting.templates import ChatTemplate, TemplateError, load_templates
 
@@ -46,6 +46,14 @@ class ServedModel:
                 param="model",
             )
         return template
+
+
+def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[ServedModel]:
+    plugins = load_plugins(logits_processors)
+    cards = [open_model(name) for name in names]
+    if len({card.pool for card in cards}) < len(cards):
+        raise StartupError("--model names the same model twice")
+    return [ServedModel(card, plugins) for card in cards]
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
