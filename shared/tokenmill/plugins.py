@@ -1,16 +1,30 @@
-"""Logits processors that the operator installs, as far as a process without torch knows them."""
+"""Logits processors that the operator installs: all that their authors need, without torch."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+
+__all__ = [
+    "ENTRY_POINT_GROUP",
+    "Arguments",
+    "ModelCard",
+    "Plugin",
+    "Processor",
+    "Row",
+    "load_plugins",
+]
 
 ENTRY_POINT_GROUP = "tokenmill.logits_processors"
 
@@ -19,6 +33,25 @@ class Arguments(BaseModel):
     """The base of a plugin's argument schema. Validators find the model in `context["card"]`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
+
+
+@dataclass(frozen=True, slots=True)
+class Row(Generic[ArgumentsT]):
+    """All that a processor may depend on, which is what lets another worker take a job over."""
+
+    arguments: ArgumentsT
+    token_ids: "npt.NDArray[np.int32]"
+    """The prompt, then the output so far. Read-only."""
+    num_prompt_tokens: int
+
+
+class Processor(Protocol):
+    def __call__(self, logits: Any, rows: Sequence[Row[Any]]) -> None:
+        """Changes the torch tensor `logits[i]` in place for `rows[i]`, perhaps twice for a row."""
+        ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from tokenmill.catalog import ModelCard
 from tokenmill.dry import LONGEST_MATCH, DryArguments
-from tokenmill_worker.sampling.processors import Row
+from tokenmill.plugins import ModelCard, Row
 
 _LARGEST_PENALTY = 1e30  # finite in float32, so a token that a grammar requires can still be drawn
 

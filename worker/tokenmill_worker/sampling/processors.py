@@ -2,38 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
-from tokenmill.plugins import Arguments, Plugin, load_plugins
+from tokenmill.plugins import Arguments, Plugin, Processor, Row, load_plugins
 from tokenmill_worker.sampling.interface import RowFailure
 
 logger = logging.getLogger(__name__)
-
-ArgumentsT = TypeVar("ArgumentsT", bound=Arguments)
-
-
-@dataclass(frozen=True, slots=True)
-class Row(Generic[ArgumentsT]):
-    """All that a processor may depend on, which is what lets another worker take a job over."""
-
-    arguments: ArgumentsT
-    token_ids: npt.NDArray[np.int32]
-    """The prompt, then the output so far. Read-only."""
-    num_prompt_tokens: int
-
-
-class Processor(Protocol):
-    def __call__(self, logits: torch.Tensor, rows: Sequence[Row[Any]]) -> None:
-        """Changes `logits[i]` in place for `rows[i]`. It may be called again for the same row."""
-        ...
 
 
 class History:
