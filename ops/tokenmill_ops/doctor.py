@@ -46,7 +46,7 @@ def compile_kernels(targets: Sequence[str]) -> Iterator[Finding]:
         from tokenmill_worker.kernels.gpu import compilation
     except ImportError as error:
         raise StartupError(
-            f"--compile-for needs Triton ({error}): pip install 'tokenmill[gpu]'"
+            f"--compile-for needs Triton ({error}): install tokenmill with its `gpu` extra"
         ) from error
     # Repeated flags reach here unsplit.
     targets = [target.strip() for each in targets for target in each.split(",")]

@@ -41,7 +41,7 @@ class Storage:
                 self._files, root = LocalFileSystem(), os.path.abspath(url)  # noqa: PTH100
         except (ImportError, ValueError) as error:
             needs_extra = isinstance(error, ImportError) and url.startswith("s3")
-            cause = "install the `s3` extra, tokenmill[s3]" if needs_extra else error
+            cause = "install tokenmill with its `s3` extra" if needs_extra else error
             raise StartupError(f"--files-url {self.public_url} cannot be used: {cause}") from None
         self._root = root.rstrip("/")
         self._is_local = isinstance(self._files, LocalFileSystem)
