@@ -46,7 +46,8 @@ def compile_kernels(targets: Sequence[str]) -> Iterator[Finding]:
         from tokenmill_worker.kernels.gpu import compilation
     except ImportError as error:
         raise StartupError(
-            f"--compile-for needs Triton ({error}): install tokenmill with its `gpu` extra"
+            f"--compile-for needs Triton ({error}): install tokenmill[gpu] from its source, "
+            "with pip install '.[gpu]'"
         ) from error
     # Repeated flags reach here unsplit.
     targets = [target.strip() for each in targets for target in each.split(",")]

@@ -20,6 +20,7 @@ from redis.asyncio.sentinel import SentinelConnectionPool
 
 from tokenmill.broker.address import MAX_CONNECTIONS, create_client, public_url
 from tokenmill.broker.keys import pool_prefix
+from tokenmill.compat import OLD_SCRIPTS
 from tokenmill.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def load_script(name: str, package: str = _BROKER) -> Script:
 
     A script that its package lacks is taken from the broker's own folder.
     """
+    package = OLD_SCRIPTS.get(name, package) if package == _BROKER else package
     path = files(package) / "lua" / f"{name}.lua"
     if package != _BROKER and not path.is_file():
         return load_script(name)

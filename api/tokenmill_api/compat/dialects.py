@@ -1,0 +1,106 @@
+"""Release 1's requests, which converted themselves, and its one view for every dialect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+from pydantic import BaseModel
+
+from tokenmill_api.dialects import conversion
+from tokenmill_api.dialects.chat import schema as chat
+from tokenmill_api.dialects.completions import schema as completions
+from tokenmill_api.dialects.conversion import Prepared
+from tokenmill_api.dialects.generation import Generation, Length, Prompts
+from tokenmill_api.dialects.openai.chunks import ChunkView
+from tokenmill_api.dialects.openai.conversation import ConversationFields
+from tokenmill_api.dialects.openai.request import OpenAIRequest
+from tokenmill_api.dialects.responses import schema as responses
+from tokenmill_api.dialects.validation import Refusal
+from tokenmill_api.prompting.constraints import OutputFormat
+from tokenmill_api.prompting.conversation import Conversation, ReplyPlan, plan_reply
+from tokenmill_api.prompting.served import ServedModel
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)
+
+
+class View(ChunkView, frozen=True, kw_only=True):
+    settings: dict[str, Any] = msgspec.field(default_factory=dict)
+    input_items: msgspec.Raw = msgspec.Raw()
+
+
+def decode_view(raw: bytes) -> View:
+    return View.decode(raw)
+
+
+class _Adapter(ModelMetaclass):
+    """What a dialect has parsed counts as an instance of the adapter for its class."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        adapted = cls.__bases__ if cls.__module__ == __name__ else ()
+        live = tuple(base for base in adapted if base.__module__ != __name__)
+        return type.__instancecheck__(cls, instance) or isinstance(instance, live)
+
+
+class Request(OpenAIRequest, metaclass=_Adapter):
+    def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
+        raise NotImplementedError("this request converts itself, in `prepare`")
+
+    def convert(
+        self,
+        model: ServedModel,
+        prompts: Sequence[str | list[int]],
+        *,
+        param: str,
+        length: Length,
+        grammar: str | None,
+        logprobs: int | None,
+        echo_logprobs: int | None = None,
+        has_text: bool = True,
+        view: View,
+    ) -> Prepared:
+        filled = msgspec.structs.replace(
+            view,
+            **self.token_view_fields(),
+            include_usage=self.stream_options.include_usage,
+            continuous_usage=self.stream_options.continuous_usage_stats,
+        )
+        asked = self.generation(
+            Prompts(param, prompts),
+            length=length,
+            output=OutputFormat(param, grammar) if grammar else None,
+            view=filled,
+            logprobs=logprobs,
+            echo_logprobs=echo_logprobs,
+        )
+        if not has_text:
+            asked = replace(asked, sampling=replace(asked.sampling, stop=(), stop_token_ids=()))
+        return conversion.convert(asked, model)
+
+    def check_repeats(self, num_values: int) -> None:
+        conversion.check_repeats(self.n, num_values)
+
+
+class TurnRequest(Request, ConversationFields):
+    refusals: ClassVar[Mapping[str, Refusal]] = {**Request.refusals, **ConversationFields.refusals}
+
+    def plan(
+        self, model: ServedModel, talk: Conversation, standard: OutputFormat | None
+    ) -> ReplyPlan:
+        output = self.output_format(standard)
+        return plan_reply(talk, output, model, skip_special_tokens=self.skip_special_tokens)
+
+
+class ChatRequest(chat.ChatRequest, TurnRequest):
+    pass
+
+
+class CompletionRequest(completions.CompletionRequest, Request):
+    pass
+
+
+class ResponseRequest(responses.ResponseRequest, TurnRequest):
+    pass
