@@ -101,7 +101,8 @@ class ChoresSettings(SubmitterSettings):
     chores_redis_url: str | None = None
     """A store for rq alone, which a cluster needs. Losing it loses no work."""
     batch_window: int | None = Field(None, ge=1)
-    """A batch's rows in the queues at once. By default 4 a place in the fleet, at least 1024."""
+    """A batch's rows in the queues at once. By default 4 times the sum of the workers'
+    --max-batch, and at least 1024."""
 
 
 class WorkerSettings(ProcessSettings):

@@ -44,7 +44,7 @@ def _welcome(url: str, model: str, has_chat: bool, needs_key: bool) -> str:
     route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
     if has_chat:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    request = json.dumps({"model": model, **body, "stream": True})
+    request = json.dumps({"model": model, **body, "temperature": 0, "stream": True})
     key = '-H "Authorization: Bearer $TOKENMILL_API_KEY" ' if needs_key else ""
     return (
         f"\ntokenmill is serving at {url}\n\n"
