@@ -1,11 +1,11 @@
-"""A store of format 1 stays readable. format_1.json is a dump of one, and is never rewritten."""
+"""A store of format 1 stays readable. jobs_1.json is a dump of one, and is never rewritten."""
 
 import json
 from pathlib import Path
 
 from tokenmill.broker.keys import Kind, pool_key
 
-DUMP = json.loads(Path(__file__).with_name("format_1.json").read_text())
+DUMP = json.loads(Path(__file__).with_name("jobs_1.json").read_text())
 
 
 def restore(fleet):
