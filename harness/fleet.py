@@ -2,6 +2,9 @@
 
 import itertools
 import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
 
 import httpx
 import openai
@@ -12,23 +15,27 @@ from harness.processes import Process, run_api, run_worker
 from harness.redis_server import RedisServer
 from harness.waiting import PATIENCE_SECONDS, free_port, wait_for
 from tokenmill.broker.keys import Kind, pool_key
-from tokenmill.catalog import pool_for
+from tokenmill.catalog import ModelCard, pool_for
 from tokenmill.settings import ApiSettings, WorkerSettings
 
 
 class Api(Process):
-    def __init__(self, log_path, settings):
+    def __init__(self, log_path: Path, settings: ApiSettings) -> None:
         super().__init__(log_path, run_api, settings)
         self.port = settings.port
         self.url = f"http://127.0.0.1:{settings.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
 
-    def client(self, **options):
+    def client(self, **options: Any) -> openai.OpenAI:
         """The official SDK. It does not retry unless asked to."""
-        defaults = {"api_key": "none", "max_retries": 0, "timeout": PATIENCE_SECONDS}
+        defaults: dict[str, Any] = {
+            "api_key": "none",
+            "max_retries": 0,
+            "timeout": PATIENCE_SECONDS,
+        }
         return openai.OpenAI(base_url=f"{self.url}/v1", **defaults | options)
 
-    def answers(self):
+    def answers(self) -> bool:
         assert self.is_alive, self.log
         try:
             return self.http.get("/health").is_success
@@ -37,16 +44,18 @@ class Api(Process):
 
 
 class Worker(Process):
-    def __init__(self, log_path, settings, step_seconds):
+    def __init__(
+        self, log_path: Path, settings: WorkerSettings, step_seconds: float | None
+    ) -> None:
         super().__init__(log_path, run_worker, settings, step_seconds)
         self._metrics_url = f"http://127.0.0.1:{settings.metrics_port}/metrics"
 
-    def is_ready(self):
+    def is_ready(self) -> bool:
         is_alive, log = self.is_alive, self.log
         assert is_alive or "is ready" in log, log
         return "is ready" in log
 
-    def metric(self, name):
+    def metric(self, name: str) -> float:
         text = httpx.get(self._metrics_url, trust_env=False).text
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         [value] = [sample.value for sample in samples if sample.name == name]
@@ -56,45 +65,60 @@ class Worker(Process):
 class Fleet:
     """Starts with a store alone, unless given the URL of one. `api` is the newest front end."""
 
-    def __init__(self, folder, card, *, scripted=True, redis_url=None, **store_options):
+    def __init__(
+        self,
+        folder: Path,
+        card: ModelCard,
+        *,
+        scripted: bool = True,
+        redis_url: str | None = None,
+        **store_options: Any,
+    ) -> None:
         self.folder = folder
         self.model = f"{MODEL}={card.folder}"
         self.pool = pool_for(self.model)
-        self.store = None if redis_url else RedisServer(folder / "store", **store_options)
+        self._store = None if redis_url else RedisServer(folder / "store", **store_options)
         self.redis_url = redis_url or self.store.url
-        self.apis, self.workers, self.others = [], [], []
+        self.apis: list[Api] = []
+        self.workers: list[Worker] = []
+        self.others: list[Process] = []
         self._scripted = scripted
         self._numbers = itertools.count()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         for process in (*self.workers, *self.others, *self.apis):
             process.kill()
             if "Traceback" in process.log:
                 print(process.log)
         for api in self.apis:
             api.http.close()
-        if self.store:
-            self.store.kill()
+        if self._store:
+            self._store.kill()
 
     @property
-    def api(self):
+    def store(self) -> RedisServer:
+        assert self._store, "this fleet was given the URL of a store, and has none of its own"
+        return self._store
+
+    @property
+    def api(self) -> Api:
         return self.apis[-1]
 
     @property
-    def http(self):
+    def http(self) -> httpx.Client:
         return self.api.http
 
-    def client(self, **options):
+    def client(self, **options: Any) -> openai.OpenAI:
         return self.api.client(**options)
 
-    def log_path(self, role):
+    def log_path(self, role: str) -> Path:
         return self.folder / f"{role}-{next(self._numbers)}.log"
 
-    def start_api(self, *, wait=True, **settings):
-        defaults = {
+    def start_api(self, *, wait: bool = True, **settings: Any) -> Api:
+        defaults: dict[str, Any] = {
             "model": [self.model],
             "redis_url": self.redis_url,
             "port": free_port(),
@@ -105,9 +129,11 @@ class Fleet:
             wait_for(api.answers, "the front end")
         return api
 
-    def start_worker(self, *, wait=True, step_seconds=0.0, **settings):
+    def start_worker(
+        self, *, wait: bool = True, step_seconds: float = 0.0, **settings: Any
+    ) -> Worker:
         """`step_seconds` slows a scripted model down, so that a test can act in mid-generation."""
-        defaults = {
+        defaults: dict[str, Any] = {
             "model": self.model,
             "redis_url": self.redis_url,
             "device": "cpu",
@@ -124,29 +150,29 @@ class Fleet:
             wait_for(worker.is_ready, "the worker", seconds=240)  # the first compiles the kernels
         return worker
 
-    def submit(self, body, url="/v1/completions", **fields):
+    def submit(self, body: dict[str, Any], url: str = "/v1/completions", **fields: Any) -> str:
         """The id of a new job."""
         reply = self.http.post("/v1/jobs", json={"url": url, "body": body, **fields})
         assert reply.status_code == 202, reply.text
-        return reply.json()["id"]
+        return str(reply.json()["id"])
 
-    def job(self, job_id, wait=0):
+    def job(self, job_id: str, wait: float = 0) -> Any:
         return self.http.get(f"/v1/jobs/{job_id}", params={"wait": wait}).raise_for_status().json()
 
-    def finish(self, job_id):
+    def finish(self, job_id: str) -> Any:
         """The job, once it has ended."""
         return self.job(job_id, wait=PATIENCE_SECONDS - 5)
 
-    def wait_for_tokens(self, job_id, count=1):
+    def wait_for_tokens(self, job_id: str, count: int = 1) -> None:
         wait_for(lambda: self.job(job_id)["progress"]["generated_tokens"] >= count, "tokens")
 
-    def unfinished(self):
+    def unfinished(self) -> int:
         """How many jobs the queues hold."""
         lanes = ("interactive", "background", "batch")
         return sum(self.store.client.xlen(pool_key(self.pool, Kind.QUEUE, lane)) for lane in lanes)
 
 
-def read_events(response):
+def read_events(response: httpx.Response) -> Iterator[tuple[int | None, Any]]:
     """The (id, data) of each event of an SSE response. `[DONE]` stays text."""
     event_id = None
     for line in response.iter_lines():

@@ -3,6 +3,12 @@
 import multiprocessing
 import os
 import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenmill.catalog import ModelCard
+from tokenmill.settings import ApiSettings, WorkerSettings
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -13,61 +19,62 @@ _CONTEXT.set_forkserver_preload(
 class Process:
     """Runs `target(*arguments)`, with its output in a file."""
 
-    def __init__(self, log_path, target, *arguments):
+    def __init__(self, log_path: Path, target: Callable[..., object], *arguments: Any) -> None:
         self._log_path = log_path
         log_path.touch()
         self._process = _CONTEXT.Process(target=_run, args=(log_path, target, arguments))
         self._process.start()
+        assert self._process.pid is not None
         self.pid = self._process.pid
 
     @property
-    def log(self):
+    def log(self) -> str:
         return self._log_path.read_text()
 
     @property
-    def is_alive(self):
+    def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def wait(self, seconds=60):
-        """Its exit status."""
+    def wait(self, seconds: float = 60) -> int | None:
+        """Its exit status, or None if it is still running."""
         self._process.join(seconds)
         return self._process.exitcode
 
-    def kill(self):
+    def kill(self) -> None:
         self._process.kill()
         self.wait()
 
-    def terminate(self):
+    def terminate(self) -> None:
         self._process.terminate()
 
-    def freeze(self):
+    def freeze(self) -> None:
         os.kill(self.pid, signal.SIGSTOP)
 
-    def thaw(self):
+    def thaw(self) -> None:
         os.kill(self.pid, signal.SIGCONT)
 
 
-def _run(log_path, target, arguments):
+def _run(log_path: Path, target: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     with log_path.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     target(*arguments)
 
 
-def run_api(settings):
+def run_api(settings: ApiSettings) -> None:
     from tokenmill_api.main import run
 
     run(settings)
 
 
-def run_worker(settings, step_seconds):
+def run_worker(settings: WorkerSettings, step_seconds: float | None) -> None:
     """With `step_seconds` the forward pass is scripted and takes that long. None is the model."""
     from harness.scripted import ScriptedModel
     from tokenmill_worker.main import run
 
-    def load_scripted(card, *, kv_cache_tokens, **_):
+    def load_scripted(card: ModelCard, *, kv_cache_tokens: int | None, **_: Any) -> ScriptedModel:
         num_blocks = (kv_cache_tokens or 65536) // 16
-        return ScriptedModel(card, num_blocks=num_blocks, step_seconds=step_seconds)
+        return ScriptedModel(card, num_blocks=num_blocks, step_seconds=step_seconds or 0.0)
 
     if step_seconds is None:
         run(settings)

@@ -9,10 +9,15 @@ import threading
 import time
 import zlib
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+from tokenmill.catalog import ModelCard
+from tokenmill_worker.kernels.batch import Batch
 
 CRASH = "~[crash]"
 """The process exits at once."""
@@ -39,7 +44,7 @@ _PALETTE = [
 _SCRIPTED_LOGIT, _FLOOR_LOGIT, _EOS_LOGIT = 50.0, -30.0, -45.0
 
 
-def script(ids):
+def script(ids: Iterable[int]) -> str:
     """Makes the model emit just these ids, and then EOS.
 
     A model cannot see where its prompt ends: it goes on from the longest start of the script that
@@ -48,7 +53,7 @@ def script(ids):
     return f"~[ids:{','.join(map(str, ids))}]"
 
 
-def script_text(text):
+def script_text(text: str) -> str:
     """Makes the model emit just this text, and then EOS."""
     return f"~[text:{text.encode().hex()}]"
 
@@ -59,15 +64,21 @@ class ScriptedModel:
     Without a directive, its logits are a hash of the whole context, spread over a few dozen tokens.
     """
 
-    def __init__(self, card, *, num_blocks=4096, block_size=16, step_seconds=0.0):
+    def __init__(
+        self,
+        card: ModelCard,
+        *,
+        num_blocks: int = 4096,
+        block_size: int = 16,
+        step_seconds: float = 0.0,
+    ) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self._step_seconds = step_seconds
         self._tokenizer = card.tokenizer
         self._eos_ids = sorted(card.eos_token_ids)
-        self._eos = card.tokenizer.token_id(card.tokenizer_config.get("eos_token") or "")
-        if self._eos is None:
-            self._eos = self._eos_ids[0]
+        eos = card.tokenizer.token_id(card.tokenizer_config.get("eos_token") or "")
+        self._eos = self._eos_ids[0] if eos is None else eos
         self._cache = np.zeros((num_blocks, block_size), np.uint32)
         self._logits = np.empty((0, card.vocab_size), np.float32)
         palette = {token_id for text in _PALETTE for token_id in self._encode(text)}
@@ -75,7 +86,7 @@ class ScriptedModel:
         noise = np.random.RandomState(0).standard_normal((2, 1024, len(self._palette)))
         self._noise = noise.astype(np.float32)
 
-    def forward(self, batch):
+    def forward(self, batch: Batch) -> torch.Tensor:
         if self._step_seconds:
             time.sleep(self._step_seconds)
         owners = np.repeat(np.arange(len(batch.block_tables)), np.diff(batch.query_starts))
@@ -91,10 +102,10 @@ class ScriptedModel:
                 self._obey((rows[row] & (_MARKED - 1)).tolist(), logits[row])
         return torch.from_numpy(logits)
 
-    def _encode(self, text):
+    def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def _write(self, batch, owners):
+    def _write(self, batch: Batch, owners: NDArray[np.int64]) -> None:
         token_bytes = self._tokenizer.token_bytes
         entries = [
             token_id | _MARKED if b"~" in token_bytes(token_id) else token_id
@@ -103,17 +114,17 @@ class ScriptedModel:
         blocks = batch.block_tables[owners, batch.positions // self.block_size]
         self._cache[blocks, batch.positions % self.block_size] = entries
 
-    def _hashed_logits(self, contexts):
+    def _hashed_logits(self, contexts: list[NDArray[np.uint32]]) -> NDArray[np.float32]:
         if len(contexts) > len(self._logits):
             self._logits = np.empty((len(contexts), self._logits.shape[1]), np.float32)
         logits = self._logits[: len(contexts)]
-        hashes = np.array([zlib.crc32(context) for context in contexts], np.int64)
+        hashes = np.array([zlib.crc32(context.data) for context in contexts], np.int64)
         logits.fill(_FLOOR_LOGIT)
         logits[:, self._eos_ids] = _EOS_LOGIT
         logits[:, self._palette] = self._noise[0, hashes % 1024] + self._noise[1, hashes >> 22]
         return logits
 
-    def _obey(self, context, logits):
+    def _obey(self, context: list[int], logits: NDArray[np.float32]) -> None:
         pieces = [self._tokenizer.token_bytes(token_id) for token_id in context]
         text = b"".join(pieces)
         if not (directives := list(_DIRECTIVE.finditer(text))):
@@ -134,13 +145,13 @@ class ScriptedModel:
             tail = context[bisect_left(list(accumulate(map(len, pieces))), prompt_end) + 1 :]
             logits[_next_in([*self._parse(name, argument), self._eos], tail)] = _SCRIPTED_LOGIT
 
-    def _parse(self, name, argument):
+    def _parse(self, name: str, argument: str) -> list[int]:
         if name == "text":
             return self._encode(bytes.fromhex(argument).decode())
         return [int(token_id) for token_id in argument.split(",") if token_id]
 
 
-def _next_in(ids, tail):
+def _next_in(ids: list[int], tail: list[int]) -> int:
     """The token after the longest start of `ids` that ends `tail`."""
     for done in range(min(len(ids) - 1, len(tail)), 0, -1):
         if tail[-1] == ids[done - 1] and tail[-done:] == ids[:done]:

@@ -1,12 +1,18 @@
 import itertools
 import socket
 import time
+from collections.abc import Callable, Iterator
 from functools import cache
+from typing import TypeVar
 
 PATIENCE_SECONDS = 90
 
+_T = TypeVar("_T")
 
-def wait_for(condition, what="a condition", seconds=PATIENCE_SECONDS):
+
+def wait_for(
+    condition: Callable[[], _T | None], what: str = "a condition", seconds: float = PATIENCE_SECONDS
+) -> _T:
     """The first true value of `condition()`. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -16,18 +22,18 @@ def wait_for(condition, what="a condition", seconds=PATIENCE_SECONDS):
     return value
 
 
-def free_port():
+def free_port() -> int:
     """A port that stays free until its server has started, or restarted.
 
     The system's own choice may go to another test run, or to an outgoing connection, in between.
     """
     _, ports = _own_ports()
     with next(filter(None, map(_bound, ports))) as probe:
-        return probe.getsockname()[1]
+        return int(probe.getsockname()[1])
 
 
 @cache
-def _own_ports():
+def _own_ports() -> tuple[socket.socket, Iterator[int]]:
     """A block below the ephemeral range. Holding its first port keeps other test runs out of it."""
     for first in range(12_000, 22_000, 500):
         if claim := _bound(first):
@@ -35,7 +41,7 @@ def _own_ports():
     raise RuntimeError("no block of ports is free")
 
 
-def _bound(port):
+def _bound(port: int) -> socket.socket | None:
     probe = socket.socket()
     try:
         probe.bind(("127.0.0.1", port))

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from unittest import mock
 
+from pydantic.fields import FieldInfo
+
 from tokenmill_ops.cli import COMMANDS
 from tokenmill_ops.flags import choices_of, default_of, flag_for, settings_class_of, variable_for
 
@@ -12,15 +14,15 @@ PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 FIELDS = {command.__name__: settings_class_of(command).model_fields for command in COMMANDS}
 
 
-def rows_of(command):
+def rows_of(command: str) -> list[str]:
     with mock.patch.dict(os.environ, XDG_DATA_HOME="~/.local/share"):
         return [_row(name, field) for name, field in FIELDS[command].items()]
 
 
-def with_current_tables(page):
+def with_current_tables(page: str) -> str:
     """Fills each `<!-- flags: COMMAND -->` block. `COMMAND - OTHER` leaves out OTHER's rows."""
 
-    def fill(match):
+    def fill(match: re.Match[str]) -> str:
         command, *others = match[1].split(" - ")
         listed = {row for other in others for row in rows_of(other)}
         rows = [row for row in rows_of(command) if row not in listed]
@@ -30,9 +32,9 @@ def with_current_tables(page):
     return re.sub(r"<!-- flags: ([a-z -]+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
-def _row(name, field):
+def _row(name: str, field: FieldInfo) -> str:
     default = f"`{default_of(field)}`" if default_of(field) else ""
-    meaning = " ".join(field.description.split()).replace("|", r"\|")
+    meaning = " ".join((field.description or "").split()).replace("|", r"\|")
     if choices := choices_of(field):
         meaning += f" Values: {', '.join(f'`{choice}`' for choice in choices)}."
     return f"| `{flag_for(name)}`<br>`{variable_for(name)}` | {default} | {meaning} |"
