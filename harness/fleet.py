@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness import MODEL
 from harness.processes import Process, run_api, run_worker
 from harness.redis_server import RedisServer
-from harness.waiting import PATIENCE_SECONDS, free_port, wait_for
+from harness.waiting import PATIENCE_SECONDS, free_port, wait_for, wait_for_equal
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import ModelCard, pool_for
 from tokenmill.settings import ApiSettings, WorkerSettings
@@ -162,6 +162,9 @@ class Fleet:
     def finish(self, job_id: str) -> Any:
         """The job, once it has ended."""
         return self.job(job_id, wait=PATIENCE_SECONDS - 5)
+
+    def wait_for_status(self, job_id: str, status: str) -> None:
+        wait_for_equal(lambda: self.job(job_id)["status"], status, f"the status of {job_id}")
 
     def wait_for_tokens(self, job_id: str, count: int = 1) -> None:
         wait_for(lambda: self.job(job_id)["progress"]["generated_tokens"] >= count, "tokens")

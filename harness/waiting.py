@@ -1,8 +1,9 @@
 import itertools
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set, Sized
 from functools import cache
+from pprint import pformat
 from typing import TypeVar
 
 PATIENCE_SECONDS = 90
@@ -14,12 +15,52 @@ def wait_for(
     condition: Callable[[], _T | None], what: str = "a condition", seconds: float = PATIENCE_SECONDS
 ) -> _T:
     """The first true value of `condition()`. The limit only turns a hang into a failure."""
+    for _ in _tries(seconds):
+        if value := condition():
+            return value
+    raise TimeoutError(f"gave up waiting for {what}")
+
+
+def wait_for_equal(
+    read: Callable[[], object], expected: object, what: str, seconds: float = PATIENCE_SECONDS
+) -> None:
+    """Returns once `read()` equals `expected`. A timeout says how its last value differed."""
+    for _ in _tries(seconds):
+        if (value := read()) == expected:
+            return
+    raise TimeoutError(f"gave up waiting for {what}: {_difference(value, expected)}")
+
+
+def wait_for_at_most(
+    read: Callable[[], int | Sized], most: int, what: str, seconds: float = PATIENCE_SECONDS
+) -> None:
+    """Returns once `read()` is, or holds, no more than `most`. A timeout shows its last value."""
+    for _ in _tries(seconds):
+        value = read()
+        if (count := len(value) if isinstance(value, Sized) else value) <= most:
+            return
+    listing = f":\n{pformat(value, sort_dicts=False)}" if isinstance(value, Sized) else ""
+    raise TimeoutError(f"gave up waiting for {what}: wanted at most {most}, got {count}{listing}")
+
+
+def wait_for_empty(read: Callable[[], Sized], what: str, seconds: float = PATIENCE_SECONDS) -> None:
+    """Returns once `read()` holds nothing. A timeout lists what is left."""
+    wait_for_at_most(read, 0, what, seconds)
+
+
+def _tries(seconds: float) -> Iterator[None]:
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"gave up waiting for {what}")
+    yield
+    while time.monotonic() <= deadline:
         time.sleep(0.02)
-    return value
+        yield
+
+
+def _difference(value: object, expected: object) -> str:
+    if isinstance(value, Set) and isinstance(expected, Set):
+        extra, missing = (sorted(each, key=repr) for each in (value - expected, expected - value))
+        return f"extra {pformat(extra)}, missing {pformat(missing)}"
+    return f"wanted {pformat(expected)}, got {pformat(value)}"
 
 
 def free_port() -> int:

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.redis_server import RedisServer
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_empty, wait_for_equal
 from tests.api.batches.rig import (
     answers,
     row,
@@ -33,7 +33,11 @@ def check_exact(fleet, client, batch):
     assert batch.request_counts.to_dict() == {"total": 400, "completed": 400, "failed": 0}
     # A token for each digit, and EOS.
     assert batch.usage.output_tokens == sum(len(answer) + 1 for _, answer in ANSWERS)
-    wait_for(lambda: not fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*")))
+    wait_for_empty(lambda: job_keys(fleet), "the rows' jobs to be removed")
+
+
+def job_keys(fleet):
+    return fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*"))
 
 
 def keys_of(fleet):
@@ -78,16 +82,16 @@ def test_rqs_own_store_is_lost_and_the_rows_wait_for_a_first_worker(fleet, tmp_p
         chores = start_chores(fleet, wait=False, chores_redis_url=rq_store.url, batch_window=64)
         client = fleet.start_api().client()
         batch = start_batch(client, ROWS)
-        wait_for(lambda: fleet.unfinished() == 64)
+        wait_for_equal(fleet.unfinished, 64, "a full window")
         client.files.delete(batch.input_file_id)
         assert rq_store.client.keys("rq:*") and not fleet.store.client.keys("rq:*")
 
         rq_store.kill()
         chores.freeze()
         fleet.start_worker()
-        wait_for(lambda: fleet.unfinished() == 0)
+        wait_for_equal(fleet.unfinished, 0, "the queues to empty")
         # A job that has gone is run again.
-        fleet.store.client.delete(fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*"))[0])
+        fleet.store.client.delete(job_keys(fleet)[0])
         chores.thaw()
         check_exact(fleet, client, batch)
         rq_store.restart(empty=True)
@@ -99,11 +103,11 @@ def test_a_full_store_still_has_its_ended_rows_taken_out(fleet):
     start_chores(fleet, wait=False, batch_window=64)
     client = fleet.start_api().client()
     batch = start_batch(client, ROWS)
-    wait_for(lambda: fleet.unfinished() == 64)
+    wait_for_equal(fleet.unfinished, 64, "a full window")
     fleet.store.client.config_set("maxmemory", 1)
     fleet.start_worker(wait=False)
     wait_for_batch(client, batch, lambda batch: batch.request_counts.completed == 64)
-    wait_for(lambda: not fleet.store.client.keys(pool_key(fleet.pool, Kind.JOB, "*")))
+    wait_for_empty(lambda: job_keys(fleet), "the rows' jobs to be removed")
     fleet.store.client.config_set("maxmemory", 0)
     check_exact(fleet, client, batch)
 
@@ -124,11 +128,11 @@ def test_everything_expires_back_to_the_baseline(fleet):
     fleet.start_worker(wait=False)
     chores = start_chores(fleet, wait=False)
     client = fleet.start_api(batch_retention_seconds=3).client()
-    wait_for(lambda: fleet.store.client.scard("rq:workers") == 9)
+    wait_for_equal(lambda: fleet.store.client.scard("rq:workers"), 9, "rq's workers")
     # A worker says that it is ready before it has made its own keys.
     kinds = (Kind.WORKERS, Kind.HEARTBEATS, Kind.ROOM)
-    wait_for(lambda: {pool_key(fleet.pool, kind) for kind in kinds} <= keys_of(fleet))
-    wait_for(lambda: not fleet.store.client.keys("rq:*clean*"))
+    wait_for_empty(lambda: {pool_key(fleet.pool, k) for k in kinds} - keys_of(fleet), "its keys")
+    wait_for_empty(lambda: fleet.store.client.keys("rq:*clean*"), "rq to have cleaned up")
     baseline = keys_of(fleet)
 
     expiry = {"anchor": "created_at", "seconds": 1}
@@ -141,7 +145,7 @@ def test_everything_expires_back_to_the_baseline(fleet):
     def is_new(key):
         return key not in baseline and not key.startswith("rq:queue")
 
-    wait_for(lambda: not any(map(is_new, keys_of(fleet))) and not stored_files(fleet))
+    wait_for_empty(lambda: [*filter(is_new, keys_of(fleet)), *stored_files(fleet)], "the baseline")
     assert (client.files.list().data, client.batches.list().data) == ([], [])
     assert not list((fleet.folder / "data/files/scratch").iterdir())
     assert "Traceback" not in chores.log
@@ -155,7 +159,7 @@ def test_a_batch_whose_files_are_gone_fails_with_that_cause(fleet, lost):
         start_chores(fleet, data_dir=fleet.folder / "another")
     else:
         start_chores(fleet, batch_window=4)
-        wait_for(lambda: fleet.unfinished() == 4)
+        wait_for_equal(fleet.unfinished, 4, "a full window")
         for path in stored_files(fleet):
             path.unlink()
         client.batches.cancel(batch.id)

@@ -11,7 +11,7 @@ from moto.server import ThreadedMotoServer
 from harness.fleet import Fleet
 from harness.processes import Process
 from harness.redis_server import RedisServer
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_at_most, wait_for_empty
 from tests.api.batches.rig import (
     RESPONSES,
     Receiver,
@@ -81,7 +81,8 @@ def test_files_and_batches_live_in_s3(fleet, s3):
     rows = [row(str(n), url=RESPONSES, metadata={"a": "x" * 2**17}) for n in range(70)]
     batch = run_batch(client, rows, RESPONSES)
     assert answers(client, batch) == [(str(n), str(n)) for n in range(70)]
-    wait_for(lambda: len(objects()) == 2)
+    wait_for_at_most(objects, 2, "only the input and the output")
+    assert len(objects()) == 2
     assert all(key.startswith("some prefix/bodies/") for key in objects())
     assert not (fleet.folder / "data").exists()
 
@@ -94,7 +95,7 @@ def test_files_and_batches_live_in_s3(fleet, s3):
         wait_for(open_uploads)
     for file in client.files.list():
         client.files.delete(file.id)
-    wait_for(lambda: not open_uploads())
+    wait_for_empty(open_uploads, "the upload to be aborted")
     assert objects() == []
 
     with pytest.raises(StartupError, match="cannot write files to s3://absent"):

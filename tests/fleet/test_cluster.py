@@ -7,7 +7,7 @@ import pytest
 
 from harness.fleet import Fleet
 from harness.redis_server import RedisServer
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_equal
 from tests.fleet.promotion import HELLO, check_handover
 from tests.support.replication import PASSWORD, Cluster, slot_of, tell
 from tokenmill.broker.keys import Kind, idempotency_key, pool_key, pool_prefix
@@ -113,7 +113,9 @@ def test_two_models_on_two_nodes_and_idempotency_keys_on_all(tmp_path, card, clu
         fleet.start_api(model=models, retention_seconds=0.01)
         assert complete(first, "brief").is_success
         key = idempotency_key(DEFAULT_TENANT, "brief")
-        wait_for(lambda: not cluster.first_owner(key).client.exists(key), "the key to be swept")
+        wait_for_equal(
+            lambda: cluster.first_owner(key).client.get(key), None, "the key to be swept"
+        )
 
 
 def test_an_unsafe_setting_is_reported_on_any_primary(cluster, caplog):

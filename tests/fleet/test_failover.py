@@ -6,7 +6,7 @@ import pytest
 
 from harness import MODEL, scripted
 from harness.fleet import read_events
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_equal
 
 LEASE = 1.5
 # Several choices, penalties, a stop string that holds text back, split characters and logprobs.
@@ -86,7 +86,7 @@ def test_sigterm_hands_back_in_mid_step_without_spending_an_attempt(fleet):
     def fault():
         # The worker is inside a step that never ends, so the hand-back cannot be waiting for one.
         stuck.append(fleet.submit({"prompt": scripted.HANG}))
-        wait_for(lambda: fleet.job(stuck[0])["status"] == "in_progress")
+        fleet.wait_for_status(stuck[0], "in_progress")
         leaving.terminate()
         assert leaving.wait() == 0
         assert fleet.job(stuck[0])["status"] == "queued"
@@ -121,18 +121,18 @@ def test_a_hung_worker_gives_up_its_leases(fleet):
     job_id = fleet.submit({"prompt": scripted.HANG})
     assert hung.wait() == 1
     assert "has hung" in hung.log
-    wait_for(lambda: fleet.job(job_id)["status"] == "queued")
+    fleet.wait_for_status(job_id, "queued")
 
 
 def test_a_job_that_hangs_its_worker_is_blamed_though_urgent_work_displaces_it(fleet):
     fleet.start_api()
     hung = fleet.start_worker(max_batch=1, lease_seconds=0.5, stall_seconds=1)
     culprit = fleet.submit({"prompt": scripted.HANG})
-    wait_for(lambda: fleet.job(culprit)["status"] == "in_progress")
+    fleet.wait_for_status(culprit, "in_progress")
     with fleet.http.stream("POST", "/v1/completions", json={"prompt": "Now", "stream": True}):
         assert hung.wait() == 1
     job = f"tokenmill:{{{fleet.pool}}}:job:{culprit}"
-    wait_for(lambda: fleet.store.client.hget(job, "strikes") == "1", "the strike", seconds=20)
+    wait_for_equal(lambda: fleet.store.client.hget(job, "strikes"), "1", "the strike", seconds=20)
 
 
 def test_a_job_with_a_long_log_moves_to_another_worker(fleet):

@@ -8,7 +8,8 @@ import httpx
 import psutil
 import pytest
 
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_at_most, wait_for_empty, wait_for_equal
+from tokenmill.broker.keys import Kind, pool_key
 
 ENDLESS = {"prompt": "On and on", "max_tokens": 8000}
 
@@ -29,6 +30,11 @@ def only_job(fleet):
     return job["id"]
 
 
+def wake_channel(fleet):
+    [worker] = wait_for(lambda: fleet.http.get("/v1/fleet").json()["workers"])
+    return pool_key(fleet.pool, Kind.WAKE, worker["id"])
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_stops_the_job_and_frees_its_blocks(fleet, stream):
     fleet.start_api()
@@ -39,7 +45,7 @@ def test_a_hang_up_stops_the_job_and_frees_its_blocks(fleet, stream):
         assert worker.metric("tokenmill_kv_cache_usage_perc") > 0
     job = fleet.finish(job_id)
     assert job["status"] == "cancelled"
-    wait_for(lambda: worker.metric("tokenmill_kv_cache_usage_perc") == 0)
+    wait_for_equal(lambda: worker.metric("tokenmill_kv_cache_usage_perc"), 0, "a free cache")
     unlogged = (
         worker.metric("tokenmill_generation_tokens_total") - job["progress"]["generated_tokens"]
     )
@@ -110,7 +116,7 @@ def test_a_new_worker_gets_a_share_of_a_backlog(fleet):
     def running():
         return [worker["running_jobs"] for worker in fleet.http.get("/v1/fleet").json()["workers"]]
 
-    wait_for(lambda: running() == [4, 4])
+    wait_for_equal(running, [4, 4], "both workers to be full")
     background = fleet.http.get("/v1/fleet").json()["queues"][1]
     assert (background["unfinished"], background["waiting"]) == (12, 4)
 
@@ -133,7 +139,7 @@ def test_a_refusal_does_not_use_up_an_idempotency_key(fleet):
     assert (
         fleet.http.post("/v1/jobs", json=job, headers={"idempotency-key": "k"}).status_code == 429
     )
-    wait_for(lambda: not fleet.store.client.keys("*idempotency*"), "the key to lapse")
+    wait_for_empty(lambda: fleet.store.client.keys("*idempotency*"), "the key to lapse")
 
 
 def test_past_a_limit_requests_get_429_and_accepted_work_completes(fleet):
@@ -160,7 +166,7 @@ def test_deadlines_hold_with_no_worker(fleet):
 async def test_an_idle_worker_and_dropped_streams_leave_no_error_and_no_connection(fleet):
     fleet.start_api()
     worker = fleet.start_worker(step_seconds=0.005)
-    process = psutil.Process(fleet.api.pid)
+    store, process = fleet.store.client, psutil.Process(fleet.api.pid)
     await asyncio.sleep(12)
 
     async def stream(client, is_dropped):
@@ -173,15 +179,15 @@ async def test_an_idle_worker_and_dropped_streams_leave_no_error_and_no_connecti
                     return "done"
         return "cut"
 
-    baseline = len(fleet.store.client.client_list()), process.num_fds()
+    baseline = len(store.client_list()), process.num_fds()
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=fleet.api.url, limits=limits, timeout=90) as client:
         ends = await asyncio.gather(*(stream(client, i % 2) for i in range(150)))
     assert ends == ["done", "dropped"] * 75
-    wait_for(lambda: not fleet.unfinished())
-    wait_for(lambda: len(fleet.store.client.pubsub_shardchannels()) == 1, "only the wake channel")
-    wait_for(lambda: len(fleet.store.client.client_list()) <= baseline[0], "store connections")
-    wait_for(lambda: process.num_fds() <= baseline[1], "open files")
+    wait_for_equal(fleet.unfinished, 0, "the queues to empty")
+    wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "only the wake channel")
+    wait_for_at_most(store.client_list, baseline[0], "store connections")
+    wait_for_at_most(process.num_fds, baseline[1], "open files")
     for log in (worker.log, fleet.api.log):
         assert "WARNING" not in log and "ERROR" not in log
 
@@ -190,8 +196,13 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
     fleet.start_api(retention_seconds=1)
     fleet.start_worker()
     store = fleet.store.client
-    wait_for(lambda: fleet.http.get("/v1/fleet").json()["workers"])
-    baseline = set(store.keys()), store.pubsub_shardchannels()
+
+    def contents():
+        return {*store.keys(), *(f"channel {name}" for name in store.pubsub_shardchannels())}
+
+    # A worker subscribes on a connection of its own, which may come after its first heartbeat.
+    wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "the worker to subscribe")
+    baseline = contents()
 
     for i in range(500):
         body = {
@@ -203,9 +214,9 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
             fleet.http.post(f"/v1/jobs/{job['id']}/cancel")
         elif i % 50 == 1:
             fleet.finish(job["id"])
-    assert set(store.keys()) != baseline[0]
+    assert set(store.keys()) - baseline
 
-    wait_for(lambda: (set(store.keys()), store.pubsub_shardchannels()) == baseline, "the baseline")
+    wait_for_equal(contents, baseline, "the baseline")
     for queue in store.keys("*:queue:*"):
         assert (store.xlen(queue), store.xpending(queue, "workers")["pending"]) == (0, 0)
     assert fleet.http.get(f"/v1/jobs/{job['id']}").status_code == 404

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from harness.fleet import Fleet
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_at_most, wait_for_equal
 from tests.fleet.promotion import ENDLESS, HELLO, check_handover
 from tests.support.replication import (
     PASSWORD,
@@ -46,8 +46,8 @@ def test_the_fleet_leaves_a_primary_that_was_replaced_and_does_not_know(tmp_path
     with running(tmp_path, card, bundled_server()) as (group, fleet):
         group.primary.client.execute_command("ACL", "SETUSER", "default", "-replicaof", "-slaveof")
         group.order_promotion()
-        wait_for(lambda: len(group.replica.client.pubsub_shardchannels()) == 1, "the worker")
-        wait_for(lambda: len(group.primary.client.client_list()) <= 3, "the fleet to leave")
+        wait_for_equal(lambda: len(group.replica.client.pubsub_shardchannels()), 1, "the worker")
+        wait_for_at_most(group.primary.client.client_list, 3, "the fleet to leave")
         assert is_primary(group.primary)
         assert fleet.http.post("/v1/completions", json=HELLO).is_success
 

@@ -8,7 +8,7 @@ import pytest
 
 from harness.fleet import Fleet
 from harness.redis_server import RedisServer
-from harness.waiting import free_port, wait_for
+from harness.waiting import free_port, wait_for, wait_for_equal
 from tests.fleet.test_failover import DEMANDING, stream_through, undisturbed
 from tokenmill.broker.address import public_url
 from tokenmill.broker.store import check_store
@@ -54,7 +54,11 @@ def test_a_request_that_got_503_from_a_frozen_store_does_not_run_on(fleet):
     fleet.store.process.send_signal(signal.SIGSTOP)
     assert fleet.http.post("/v1/completions", json=HELLO).status_code == 503
     fleet.store.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: fleet.http.get("/ready").is_success and not fleet.unfinished())
+    wait_for_equal(
+        lambda: (fleet.http.get("/ready").status_code, fleet.unfinished()),
+        (200, 0),
+        "a ready front end and empty queues",
+    )
 
 
 def test_unsafe_settings_are_reported_at_start(tmp_path, caplog):

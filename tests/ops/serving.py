@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_empty
 
 TOKENMILL = [sys.executable, "-m", "tokenmill_ops"]
 
@@ -76,6 +76,10 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def wait_until_gone(processes):
+    wait_for_empty(lambda: [each for each in processes if not is_gone(each)], "processes to end")
 
 
 def is_ready(url):

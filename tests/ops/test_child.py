@@ -3,8 +3,8 @@ import sys
 import psutil
 import pytest
 
-from harness.waiting import wait_for
-from tests.ops.serving import is_gone
+from harness.waiting import wait_for, wait_for_equal
+from tests.ops.serving import wait_until_gone
 from tokenmill.errors import StartupError
 from tokenmill_ops.supervisor.child import Child, Service, backoff_seconds, tokenmill_command
 
@@ -70,7 +70,7 @@ def test_a_child_that_ignores_sigterm_is_killed_with_its_own_children(supervise)
     (grandchild,) = wait_for(process.children)
     child.stop()
     tend_until(child, lambda: child.has_stopped)
-    wait_for(lambda: is_gone(process) and is_gone(grandchild))
+    wait_until_gone([process, grandchild])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins processes")
@@ -78,5 +78,5 @@ def test_a_child_starts_on_its_cores(supervise):
     child = supervise(shell("exec sleep 600"))
     child.cores = psutil.Process().cpu_affinity()[-1:]
     process = psutil.Process(tend_until(child, lambda: child.pid))
-    wait_for(lambda: process.name() == "sleep")
+    wait_for_equal(process.name, "sleep", "the shell to be replaced")
     assert process.cpu_affinity() == child.cores

@@ -10,7 +10,11 @@ import zipfile
 import openai
 import pytest
 
-from harness.waiting import PATIENCE_SECONDS, wait_for
+from harness.waiting import (
+    PATIENCE_SECONDS,
+    wait_for,
+    wait_for_equal,
+)
 from tests.ops.deployment import (
     ROOT,
     SECRETS,
@@ -160,12 +164,12 @@ def test_the_pods_answer_and_kedas_streams_fill_with_no_worker_and_then_empty(re
             model=DEFAULT_MODEL, input="Hi", max_output_tokens=16, background=True
         )
         with client.chat.completions.create(**CHAT, stream=True) as stream:
-            wait_for(lambda: lengths() == [1] * len(Lane), "a job in each lane")
+            wait_for_equal(lengths, [1] * len(Lane), "a job in each lane")
             rehearsal.start("worker", containers["worker"])
             rehearsal.wait_for_log("worker", "is ready")
             assert list(stream)[-1].choices[0].finish_reason
         check_replies(client, batch)
-    wait_for(lambda: not any(lengths()), "the lanes to empty")
+    wait_for_equal(lengths, [0] * len(Lane), "the lanes to empty")
     check_probes_and_stop(rehearsal, containers)
 
 

@@ -9,8 +9,8 @@ import httpx
 import psutil
 import pytest
 
-from harness.waiting import wait_for
-from tests.ops.serving import is_gone, is_ready, serving
+from harness.waiting import wait_for, wait_for_equal
+from tests.ops.serving import is_ready, serving, wait_until_gone
 from tests.support.checkpoints import make_checkpoint
 from tokenmill_ops.bench.client import Target
 from tokenmill_ops.bench.load import run_benchmark
@@ -72,7 +72,8 @@ def test_a_job_outlives_a_killed_store_and_front_end(fleet):
     assert len(killed) == 3
     for process in killed:
         process.kill()
-    wait_for(lambda: all(map(is_gone, killed)) and is_ready(fleet.url))
+    wait_until_gone(killed)
+    wait_for(lambda: is_ready(fleet.url), "the new front end")
     assert count_output_tokens(fleet.url, job_id) == 8
 
 
@@ -94,10 +95,10 @@ def test_a_burst_goes_from_zero_to_two_workers_and_back(tmp_path, model_flag):
         url = fleet.url
         assert fleet.children("worker") == []
         job_ids = [submit(url, 200) for _ in range(12)]
-        wait_for(lambda: len(registered_workers(url)) == 2)
+        wait_for_equal(lambda: len(registered_workers(url)), 2, "two workers")
         workers = fleet.children("worker")
         assert [count_output_tokens(url, job_id) for job_id in job_ids] == [200] * 12
-        wait_for(lambda: all(map(is_gone, workers)))
+        wait_until_gone(workers)
         assert (len(workers), fleet.children("worker"), registered_workers(url)) == (2, [], [])
         assert fleet.output.count("started worker") == 2
 
@@ -112,7 +113,11 @@ def test_a_lone_worker_has_every_core_until_a_second_starts(tmp_path, model_flag
         assert set(first.cpu_affinity()) == cores
         submit(fleet.url, ENDLESS)
         (second,) = wait_for(lambda: set(fleet.children("worker")) - {first})
-        wait_for(lambda: set(second.cpu_affinity()) == cores - set(first.cpu_affinity()))
+        wait_for_equal(
+            lambda: set(second.cpu_affinity()) ^ set(first.cpu_affinity()),
+            cores,
+            "each core to have one worker",
+        )
 
 
 def test_a_model_that_cannot_start_on_demand_leaves_the_others_serving(tmp_path, model_flag):
@@ -127,7 +132,7 @@ def test_a_model_that_cannot_start_on_demand_leaves_the_others_serving(tmp_path,
 def test_ctrl_c_hands_jobs_back_and_leaves_nothing(tmp_path, model_flag):
     with serving(tmp_path, model_flag, "--lease-seconds=600", "--kv-cache-tokens=100000") as fleet:
         job_id = submit(fleet.url, ENDLESS)
-        wait_for(lambda: read_job(fleet.url, job_id)["status"] == "in_progress")
+        wait_for_equal(lambda: read_job(fleet.url, job_id)["status"], "in_progress", "the job")
         children = fleet.children()
         os.killpg(fleet.process.pid, signal.SIGINT)
         assert fleet.process.wait() == 0
@@ -145,7 +150,7 @@ def test_a_killed_supervisor_leaves_nothing(tmp_path, model_flag):
         children = fleet.children()
         fleet.process.kill()
         assert len(children) == 4
-        wait_for(lambda: all(map(is_gone, children)))
+        wait_until_gone(children)
 
 
 def test_a_busy_port_is_refused_before_the_model_is_looked_for(tmp_path):

@@ -68,11 +68,16 @@ def start_batch(client, content, endpoint=CHAT, **options):
 
 def wait_for_batch(client, batch, condition=lambda batch: batch.status in ENDINGS):
     def found():
+        nonlocal batch
         time.sleep(0.03)
-        now = client.batches.retrieve(batch.id)
-        return now if condition(now) else None
+        batch = client.batches.retrieve(batch.id)
+        return batch if condition(batch) else None
 
-    return wait_for(found, f"the batch {batch.id}")
+    try:
+        return wait_for(found, f"the batch {batch.id}")
+    except TimeoutError as error:
+        error.add_note(f"It is {batch.status}, with {batch.request_counts} and {batch.errors}")
+        raise
 
 
 def run_batch(client, content, endpoint=CHAT, **options):

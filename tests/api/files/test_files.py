@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.waiting import wait_for
+from harness.waiting import wait_for, wait_for_empty, wait_for_equal
 from tests.api.batches.rig import stored_files
 from tokenmill.errors import RequestError
 from tokenmill_api.files.multipart import MAX_FILE_BYTES, MAX_FORM_BYTES, Form
@@ -103,9 +103,9 @@ def test_an_upload_is_written_as_it_comes_and_removed_if_it_breaks_off(mill):
     with open_upload(mill, 10**8) as connection:
         connection.sendall(part("file", b"x" * 2**20, "a"))
         [path] = wait_for(lambda: [p for p in bodies(mill) - before if p.stat().st_size > 2**19])
-    wait_for(lambda: not path.exists())
+    wait_for_empty(lambda: bodies(mill) & {path}, "the upload to be removed")
     drafts = "tokenmill:{ledger}:agenda:discard"
-    wait_for(lambda: mill.store.client.zscore(drafts, f"bodies/{path.name}") is None)
+    wait_for_equal(lambda: mill.store.client.zscore(drafts, f"bodies/{path.name}"), None, drafts)
     assert "Traceback" not in mill.api.log
 
 

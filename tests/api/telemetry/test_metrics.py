@@ -6,7 +6,7 @@ import pytest
 
 from harness import MODEL
 from harness.fleet import Fleet
-from harness.waiting import free_port, wait_for
+from harness.waiting import free_port, wait_for_equal
 from tests.support import APPLE
 from tests.support.observing import Scrape
 
@@ -37,7 +37,7 @@ def test_a_workers_counts_match_the_usage_that_clients_are_told(watched):
     body = {"prompt": list(range(100, 140)), "max_tokens": 12, "n": 2, "logprobs": 1}
     body |= {"temperature": 0, "logit_bias": {APPLE: 100}}
     usages = [watched.http.post("/v1/completions", json=body).json()["usage"] for _ in range(2)]
-    wait_for(lambda: since("job_endings_total", status="completed") == 2)
+    wait_for_equal(lambda: since("job_endings_total", status="completed"), 2, "both endings")
 
     assert since("generation_tokens_total") == since("logprob_rows_total") == 48
     assert since("prompt_tokens_total") == since("prefix_cache_queries_total") == 80
@@ -65,8 +65,8 @@ def test_a_stream_is_open_until_its_client_hangs_up_which_counts_as_cancelled(wa
         assert scrape.total("queue_unfinished_jobs", lane="interactive") == 1
         assert scrape.total("queue_waiting_jobs") == 0
         assert "acme" not in scrape.text + Scrape(watched.worker_port).text
-    wait_for(lambda: since("job_endings_total", status="cancelled") == 1)
-    wait_for(lambda: Scrape(watched.api.port).total("open_streams") == 0)
+    wait_for_equal(lambda: since("job_endings_total", status="cancelled"), 1, "the ending")
+    wait_for_equal(lambda: Scrape(watched.api.port).total("open_streams"), 0, "no open stream")
 
 
 def test_requests_are_counted_by_template_and_junk_adds_no_series(watched):
@@ -106,7 +106,7 @@ def test_the_backlog_a_failover_and_an_outage_all_show(fleet):
     ]
     lost.kill()
     heir = fleet.start_worker(step_seconds=0.02)
-    wait_for(lambda: heir.metric("tokenmill_failovers_total") == 2)
+    wait_for_equal(lambda: heir.metric("tokenmill_failovers_total"), 2, "both failovers")
 
     for way_of_going in (signal.SIGSTOP, signal.SIGKILL):
         fleet.store.process.send_signal(way_of_going)
