@@ -12,15 +12,20 @@ IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: bench gpu-check install serve test test-clients lint format docs pins
+.PHONY: bench gpu-check install serve test test-slow test-clients lint format docs pins
 
 install: $(INSTALLED)
 
 serve: $(INSTALLED)
 	exec $(BIN)/tokenmill serve $(ARGS)
 
+# A file's tests share fleets, so they stay in one process. ARGS="-n 0" runs all in one.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder --without-slow $(ARGS)
+
+# What `make test` leaves out: kernels compiled for other processors, and Triton's interpreter.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -n auto --dist worksteal -m slow $(ARGS)
 
 # Client libraries pin versions of their own, so they have an environment of their own.
 test-clients: $(INSTALLED) $(CLIENTS)/.installed

@@ -11,9 +11,7 @@ from tokenmill.catalog import ModelCard
 from tokenmill.settings import ApiSettings, WorkerSettings
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["__main__", "tokenmill_api.main", "tokenmill_worker.main", "harness.scripted"]
-)
+_CONTEXT.set_forkserver_preload(["__main__", "harness.preload"])
 
 
 class Process:

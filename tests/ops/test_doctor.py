@@ -33,6 +33,7 @@ def test_it_goes_on_without_a_store_and_fails_with_a_kernel(tmp_path, monkeypatc
     assert (status, lines[2].split()) == (1, ["rope", "FAILED", "off"])
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_both_targets():
     pytest.importorskip("triton")
     status, lines = run("--compile-for", "sm_80,sm_90")
@@ -40,6 +41,7 @@ def test_every_kernel_compiles_for_both_targets():
     assert (status, [line.split()[:3] for line in lines]) == (0, expected)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_could_not_launch_is_a_failure(monkeypatch):
     compilation = pytest.importorskip("tokenmill_worker.kernels.gpu.compilation")
     monkeypatch.setitem(compilation.SHARED_KIB, "sm_80", 16)

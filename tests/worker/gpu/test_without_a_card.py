@@ -48,6 +48,7 @@ def load(monkeypatch, architecture, free, total, kernels="torch", reserved=(0, 0
     return loader, loader.load(lambda chosen: random_decoder(architecture, chosen, CPU), kernels)
 
 
+@pytest.mark.slow
 def test_the_device_tests_pass_under_the_interpreter():
     pytest.importorskip("triton")
     folder = Path(__file__).parent

@@ -65,6 +65,7 @@ def test_the_form_follows_the_processor(triple, features, name):
     assert choose_form(triple, features).name == name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 forms")
 @pytest.mark.parametrize("form", TARGETS)
 def test_a_lesser_form_matches_the_twins_and_is_invariant(form):
