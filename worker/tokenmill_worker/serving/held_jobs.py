@@ -21,8 +21,8 @@ logger = logging.getLogger(__name__)
 class HeldJobs:
     """Lives on the exchanger's thread.
 
-    A job is given up only once the engine has let go of it. Were it handed back from a step that
-    it has hung, it would escape the blame and hang the next worker too.
+    A job is handed back only once the engine has let go of it. A hand-back costs no attempt, so a
+    job that hangs a step would otherwise go on to hang every other worker.
     """
 
     def __init__(
