@@ -39,7 +39,7 @@ def describe(thing: Any) -> Description:
     for each in parameters:
         if each.kind is each.KEYWORD_ONLY and not any(word[0] == "*" for word in words):
             words.append("*")
-        stars = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "")
+        stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(each.kind.name, "")
         words.append(stars + each.name + _default(each))
     return words
 

@@ -17,7 +17,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import httpx
-from redis import Redis
 
 from harness import MODEL
 from harness.redis_server import RedisServer
@@ -98,7 +97,8 @@ def _read_back(client: _Client, ids: dict[str, str]) -> dict[str, str]:
     return {path: client.http.get(path).raise_for_status().text for path in paths}
 
 
-def _dump_key(store: Redis, key: str) -> dict[str, Any]:
+def _dump_key(store: Any, key: Any) -> dict[str, Any]:
+    """redis-py's annotations do not know that this client decodes its replies."""
     readers: dict[str, Any] = {
         "string": lambda: store.get(key),
         "hash": lambda: store.hgetall(key),
