@@ -6,10 +6,10 @@ Forking for each job would cost more than most chores do, and would lose the loa
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
 from typing import TypeAlias
 
 from redis import Redis, RedisError
@@ -29,6 +29,7 @@ RunChore: TypeAlias = Callable[[ChoreLease], None]
 """Blocks until the chore has run."""
 
 _RETRY_SECONDS = 1.0
+_REUSE_SECONDS = 0.5
 # rq waits on a queue for 15 seconds less than this, and then sends a heartbeat.
 _WORKER_SECONDS = 20
 _MAINTENANCE_SECONDS = 300
@@ -46,15 +47,24 @@ def run_chore(chore: str, subject: str, lease: str) -> None:
 
 @contextmanager
 def own_event_loop(open_runner: OpenRunner, running: RunningChores) -> Iterator[RunChore]:
-    """For one worker's thread. Its first chore opens the connections that the others reuse."""
-    loop, resources = asyncio.Runner(), AsyncExitStack()
+    """For one worker's thread. Only chores that follow each other closely share connections.
 
-    @cache
-    def runner() -> ChoreRunner:
-        return loop.run(resources.enter_async_context(open_runner()))
+    The loop stands still between chores, so it would not notice that one had been closed.
+    """
+    loop, resources = asyncio.Runner(), AsyncExitStack()
+    runner: ChoreRunner | None = None
+    last_used = 0.0
+
+    async def run(offered: ChoreLease) -> None:
+        nonlocal runner, last_used
+        if runner is None or time.monotonic() - last_used > _REUSE_SECONDS:
+            await resources.aclose()
+            runner = await resources.enter_async_context(open_runner())
+        await runner.run(offered, running)
+        last_used = time.monotonic()
 
     try:
-        yield lambda offered: loop.run(runner().run(offered, running))
+        yield lambda offered: loop.run(run(offered))
     finally:
         loop.run(resources.aclose())
         loop.close()

@@ -27,7 +27,8 @@ def server(tmp_path):
 async def dispatching(server, duty):
     @asynccontextmanager
     async def open_runner():
-        async with Store(server.url) as store:
+        name = "dispatcher" if threading.current_thread() is threading.main_thread() else "chore"
+        async with Store(f"{server.url}?client_name={name}") as store:
             yield ChoreRunner(Agenda(store), {Chore.DISCARD: duty})
 
     async with open_runner() as runner:
@@ -76,6 +77,23 @@ async def test_a_job_runs_a_chore_whatever_function_its_record_names(server, tmp
     async with dispatching(server, Duty(discard, threads=1)):
         assert await take(seen) == "a"
     assert not (tmp_path / "made").exists() and chores.failed_job_registry.count == 1
+
+
+async def test_a_connection_that_was_closed_between_chores_is_not_used(server, caplog):
+    seen = queue.Queue()
+
+    async def discard(turn):
+        seen.put(turn.subject)
+
+    async with dispatching(server, Duty(discard, threads=1)) as agenda:
+        await agenda.add(Chore.DISCARD, "a")
+        assert await take(seen) == "a"
+        await asyncio.sleep(1)
+        [idle] = [each for each in server.client.client_list() if each["name"] == "chore"]
+        server.client.client_kill_filter(_id=idle["id"])
+        await agenda.add(Chore.DISCARD, "b")
+        assert await take(seen) == "b"
+    assert "is away" not in caplog.text
 
 
 async def test_stopping_has_a_running_chore_give_its_lease_back(server):
