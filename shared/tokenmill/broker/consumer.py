@@ -31,7 +31,7 @@ class Write(msgspec.Struct, array_like=True):
     length_before: int
     """The entries of the log that precede `events`."""
     events: list[str]
-    """Encoded, so that the script never parses them."""
+    """Encoded, so that the script can append them as they are."""
     generated_tokens: int
     """In the whole log, as is `finished_choices`."""
     finished_choices: int
@@ -40,8 +40,8 @@ class Write(msgspec.Struct, array_like=True):
     hands_back: bool = False
     """Whether the job goes back to the queue after these events."""
     needed_tokens: int | None = None
-    """The room that the next worker must have free to claim the job. None leaves it as it is."""
-    is_cut_short: bool = False
+    """The room that the next worker must have free to claim the job."""
+    is_cut_short: bool | None = None
     """Whether a choice has run into its length limit, which a webhook may tell."""
 
 

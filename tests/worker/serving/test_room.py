@@ -106,8 +106,8 @@ async def test_a_worker_claims_at_once_just_what_its_own_rule_has_room_for(store
     assert [write.job_id for write in held.writes()] == [lease.job.id for lease in fitting]
 
 
-@pytest.mark.parametrize("is_format_1", [False, True])
-async def test_a_job_that_has_grown_needs_more_room_at_its_next_claim(server, store, is_format_1):
+@pytest.mark.parametrize("of_release_1", ["nothing", "the worker", "the whole job"])
+async def test_a_job_that_has_grown_needs_more_room_at_its_next_claim(server, store, of_release_1):
     job, consumer = new_job(length=100, max_tokens=1000), consumer_on(store)
     await Producer(store, POOL).submit(job, Terms())
 
@@ -119,7 +119,10 @@ async def test_a_job_that_has_grown_needs_more_room_at_its_next_claim(server, st
     for _ in range(300):
         lease.record(Token(0, 1, "a"))
     lease.advance(LeaseState.STOPPED)
-    assert await claim(0, [lease.to_write()]) == []
-    if is_format_1:
-        assert server.client.hdel(pool_key(POOL, Kind.JOB, job.id), "needed_tokens")
+    write = lease.to_write()
+    if of_release_1 != "nothing":
+        write.needed_tokens = None
+    assert await claim(0, [write]) == []
+    if of_release_1 == "the whole job":
+        assert server.client.hdel(pool_key(POOL, Kind.JOB, job.id), "needed_tokens", "needed_at")
     assert [len(await claim(tokens)) for tokens in (527, 528)] == [0, 1]

@@ -26,7 +26,7 @@ local function admit(terms, record, view)
     'affinity', terms.fingerprint, 'idempotency_key', terms.idempotency_key,
     'entry', redis.call('XADD', queue, '*', 'job', id), 'order', now_us,
     'choices', terms.choices,
-    'least_tokens', terms.least_tokens, 'needed_tokens', terms.least_tokens,
+    'least_tokens', terms.least_tokens, 'needed_tokens', terms.least_tokens, 'needed_at', 0,
     'most_tokens', terms.most_tokens,
     'max_attempts', terms.max_attempts, 'attempts', 0, 'strikes', 0, 'failovers', 0,
     'length', 0, 'mark', '', 'generated_tokens', 0, 'finished_choices', 0,

@@ -15,7 +15,8 @@ local function first_in_line(request, lane)
       if not tenant then break end
       local id = redis.call('ZRANGE', key('line', affinity, lane, tenant), 0, 0)[1]
       local job = read_job(id or '', 'affinity', 'lane', 'tenant', 'entry', 'deadline_ms',
-        'choices', 'finished_choices', 'needed_tokens', 'most_tokens', 'strikes', 'max_attempts')
+        'choices', 'finished_choices', 'generated_tokens', 'needed_tokens', 'needed_at',
+        'most_tokens', 'strikes', 'max_attempts')
       if not job.lane then -- evicted, or deleted by hand
         leave_line({id = job.id, affinity = affinity, lane = lane, tenant = tenant})
       elseif tonumber(job.deadline_ms) <= now_ms then
@@ -57,7 +58,8 @@ end
 -- the job really counts for, and asks again at once if that is less.
 local function make_room(request, job, priority)
   local capacity, room = request.capacity, request.room[priority]
-  local needed = tonumber(job.needed_tokens or format_1.needed_tokens(job))
+  local is_current = job.needed_at == job.generated_tokens
+  local needed = is_current and tonumber(job.needed_tokens) or format_1.needed_tokens(job)
   if room.sequences <= 0 or room.tokens < math.min(needed, capacity.tokens) then return false end
   -- A job that may not fit at all is left to the largest worker, which runs it or says why not.
   if needed > capacity.tokens and has_larger_peer(request, job) then return false end

@@ -15,7 +15,8 @@ local function save_progress(job, generated_tokens, finished_choices, needed_tok
   local hash = key('job', job.id)
   redis.call('HSET', hash, 'length', job.length, 'mark', job.mark,
     'generated_tokens', generated_tokens, 'finished_choices', finished_choices,
-    unpack(needed_tokens ~= cjson.null and {'needed_tokens', needed_tokens} or {}))
+    unpack(needed_tokens == cjson.null and {}
+      or {'needed_tokens', needed_tokens, 'needed_at', generated_tokens}))
   if job.metered_tenant then charge(job.metered_tenant, generated_tokens - job.generated_tokens) end
   local before = job.generated_tokens + job.finished_choices
   if job.progressed == '0' and generated_tokens + finished_choices > before then

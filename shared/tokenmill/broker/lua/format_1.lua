@@ -1,10 +1,14 @@
--- Stands in for the fields that a job lacks when only the first release has written to it.
+-- Stands in for what the first release does not write, or does not keep up to date.
 
 local format_1 = {}
 
 function format_1.needed_tokens(job)
-  local stored = read_job(job.id, 'least_tokens', 'generated_tokens')
-  return stored.least_tokens + stored.generated_tokens / job.choices
+  return read_job(job.id, 'least_tokens').least_tokens + job.generated_tokens / job.choices
+end
+
+function format_1.is_cut_short(job)
+  local last = redis.call('XREVRANGE', key('log', job.id), '+', '-', 'COUNT', 1)[1]
+  return last and string.find(last[2][2], '["f",0,"length"', 9, true)
 end
 
 local ANNOUNCEMENTS = {

@@ -71,6 +71,7 @@ end
 -- In the words that the job's submitter chose: see Announcement in jobs.py.
 local function announce_ending(job, status, is_cut_short)
   local words = job.announcement and cjson.decode(job.announcement) or format_1.announcement(job)
+  if is_cut_short == cjson.null then is_cut_short = format_1.is_cut_short(job) end
   local outcome = status == 'completed' and is_cut_short and words.outcomes.cut_short
     or words.outcomes[status] or status
   announce(job.tenant, job.announced_as .. '.' .. outcome, words.id_prefix .. string.sub(job.id, 5))
