@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from harness.fleet import Fleet
@@ -92,6 +92,7 @@ def test_the_manual_lists_exactly_the_metrics_that_are_exported(scrapes):
     assert set(METRIC.findall(MANUAL)) == set(exported)
 
 
+@example(workers=4, max_batch=8, running=1, waiting=2)
 @given(
     workers=st.integers(1, 50),
     max_batch=st.integers(1, 256),
@@ -101,10 +102,10 @@ def test_the_manual_lists_exactly_the_metrics_that_are_exported(scrapes):
 def test_wanted_workers_are_those_that_the_autoscaler_grows_to(
     workers, max_batch, running, waiting
 ):
-    running = max(running, workers) if running else 0  # the autoscaler takes each to hold a job
     unfinished = running + waiting
     reports = [WorkerReport(id=str(number), max_batch=max_batch) for number in range(workers)]
     state = PoolState(reports, [LaneState(Lane.BATCH, unfinished, waiting, 1.0)])
     demand = Demand(unfinished, waiting, 1.0, workers, 0, max_batch)
     scale = decide(Policy(0, 10**6, idle_seconds=300), Scale((0.0,) * workers), demand, now=0.0)
     assert max(wanted_workers(state), workers) == scale.workers
+    assert wanted_workers(state) <= unfinished
