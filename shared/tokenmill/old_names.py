@@ -10,8 +10,8 @@ imported until an old name is used.
 """
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -22,17 +22,26 @@ from typing import Any
 
 def serve_old_names(package: str, table: Mapping[str, str]) -> None:
     """Called by the package's `__init__`, before any of its modules is imported."""
-    sys.meta_path.insert(0, _Finder(package, table))
+    places: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for old, new in table.items():
+        module, _, name = f"{package}.{old}".partition(":")
+        places[module][name] = new if new.startswith("tokenmill") else f"{package}.{new}"
+        while not name and module != package:  # a module was also an attribute of its package
+            parent, _, child = module.rpartition(".")
+            places[parent][child], module = f"{module}:", parent
+    _answer_for(places[package], sys.modules[package])
+    sys.meta_path.insert(0, _Finder(places))
+
+
+def old_method(place: str) -> Any:
+    """For a class that has lost a released method. `place` is `module:Class.method`."""
+    return lambda *arguments, **keywords: resolve_name(place)(*arguments, **keywords)
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, package: str, table: Mapping[str, str]) -> None:
-        self._places: dict[str, dict[str, str]] = {}
+    def __init__(self, places: Mapping[str, Mapping[str, str]]) -> None:
+        self._places = places
         """For each old module, where each name is now. The empty name is the module itself."""
-        for old, new in table.items():
-            module, _, name = f"{package}.{old}".partition(":")
-            place = new if new.startswith("tokenmill") else f"{package}.{new}"
-            self._places.setdefault(module, {})[name] = place
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -57,14 +66,18 @@ class _RemainingLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._usual
         self._usual.exec_module(module)
-        vars(module)["__getattr__"] = partial(self._find, module)
+        _answer_for(self._places, module)
 
-    def _find(self, module: ModuleType, name: str) -> Any:
-        if name == "__all__":
-            return _public([*vars(module), *self._places])
-        if name not in self._places:
+
+def _answer_for(places: Mapping[str, str], module: ModuleType) -> None:
+    def find(name: str) -> Any:
+        if name == "__all__":  # which imports no modules
+            return _public([*vars(module), *(each for each in places if places[each][-1] != ":")])
+        if name not in places:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        return resolve_name(self._places[name])
+        return resolve_name(places[name])
+
+    vars(module)["__getattr__"] = find
 
 
 class _MovedLoader(Loader):
@@ -96,6 +109,11 @@ class _MovedLoader(Loader):
 
             def __dir__(self) -> list[str]:
                 return [*{*dir(successor), *places}]
+
+            @property
+            def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+                """pytest undoes a patch by deleting a name that it did not find here."""
+                return {name: getattr(self, name) for name in dir(self)}
 
         module.__class__ = Moved
 

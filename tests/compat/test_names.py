@@ -95,6 +95,23 @@ def test_a_patch_at_the_old_place_reaches_the_code():
     assert system["content"] == "Tools: " and "<tools>" in tools._TOOL_PROMPT
 
 
+def test_undoing_a_patch_at_the_old_place_restores_the_name():
+    from tokenmill_api.prompting import tools
+
+    before = tools.with_tool_prompt
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("tokenmill_api.tools.with_tool_prompt", None)
+        assert tools.with_tool_prompt is None
+    assert tools.with_tool_prompt is before
+
+
+def test_an_old_module_is_an_attribute_of_its_package():
+    program = (
+        "import tokenmill_api.app; tokenmill_api.auth.Keys; tokenmill_api.batches.ledger.Claim"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_product_loads_no_old_name():
     program = """
 import sys, tokenmill_api.main, tokenmill_api.chores.main, tokenmill_worker.serving.service

@@ -15,9 +15,10 @@ from tokenmill_api.dialects.generation import Generation, Length, Prompts
 from tokenmill_api.dialects.openai.chunks import ChunkView
 from tokenmill_api.dialects.openai.conversation import ConversationFields
 from tokenmill_api.dialects.openai.request import OpenAIRequest
+from tokenmill_api.dialects.rendering import encode
 from tokenmill_api.dialects.responses import schema as responses
 from tokenmill_api.dialects.validation import Refusal
-from tokenmill_api.prompting.constraints import OutputFormat
+from tokenmill_api.prompting.constraints import OutputFormat, blaming
 from tokenmill_api.prompting.conversation import Conversation, ReplyPlan, plan_reply
 from tokenmill_api.prompting.served import ServedModel
 
@@ -40,14 +41,49 @@ class _Adapter(ModelMetaclass):
     """What a dialect has parsed counts as an instance of the adapter for its class."""
 
     def __instancecheck__(cls, instance: object) -> bool:
+        return issubclass(type(instance), cls)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
         adapted = cls.__bases__ if cls.__module__ == __name__ else ()
         live = tuple(base for base in adapted if base.__module__ != __name__)
-        return type.__instancecheck__(cls, instance) or isinstance(instance, live)
+        return type.__subclasscheck__(cls, subclass) or issubclass(subclass, live)
 
 
 class Request(OpenAIRequest, metaclass=_Adapter):
     def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
         raise NotImplementedError("this request converts itself, in `prepare`")
+
+    def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
+        """Goes through `plan`, `convert` and `check_repeats`, which a subclass may override."""
+        asked = self.translate(model, history)
+        view, output = decode_view(encode(asked.view)), asked.output
+        grammar, has_text = None, True
+        if isinstance(asked.prompt, Conversation):
+            assert isinstance(self, TurnRequest)
+            plan = self.plan(model, asked.prompt, None if self.output_format(None) else output)
+            prompts: Sequence[str | list[int]] = [plan.prompt]
+            grammar, has_text = plan.grammar, plan.has_text
+            view = msgspec.structs.replace(view, syntax=plan.syntax)
+            self.check_repeats(sum(len(text or "") for text in view.echo))
+        else:
+            prompts = asked.prompt.items
+            if output:
+                with blaming(output.param):
+                    model.grammars.check(grammar := output.grammar)
+        prepared = self.convert(
+            model,
+            prompts,
+            param=asked.prompt.param,
+            length=asked.length,
+            grammar=grammar,
+            logprobs=asked.sampling.logprobs,
+            echo_logprobs=asked.sampling.prompt_logprobs,
+            has_text=has_text,
+            view=view,
+        )
+        if asked.repeats_per_prompt_token:
+            self.check_repeats(sum(map(len, prepared.prompts)) * asked.repeats_per_prompt_token)
+        return prepared
 
     def convert(
         self,
@@ -77,6 +113,7 @@ class Request(OpenAIRequest, metaclass=_Adapter):
             echo_logprobs=echo_logprobs,
         )
         if not has_text:
+            model.prompts.check_ids(self.stop_token_ids, "stop_token_ids")
             asked = replace(asked, sampling=replace(asked.sampling, stop=(), stop_token_ids=()))
         return conversion.convert(asked, model)
 
@@ -84,7 +121,7 @@ class Request(OpenAIRequest, metaclass=_Adapter):
         conversion.check_repeats(self.n, num_values)
 
 
-class TurnRequest(Request, ConversationFields):
+class TurnRequest(ConversationFields, Request):
     refusals: ClassVar[Mapping[str, Refusal]] = {**Request.refusals, **ConversationFields.refusals}
 
     def plan(

@@ -1,6 +1,7 @@
 """Release 1's lease, whose state was a set of flags."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
@@ -10,10 +11,14 @@ from tokenmill_worker.serving import room
 from tokenmill_worker.serving.leases import JobLease, LeaseState
 
 
+@dataclass(init=False, eq=False)
 class Lease(JobLease):
     """The flags are kept, and the state follows from them."""
 
-    __slots__ = ("has_stopped", "is_stopping", "is_suspect", "progress_at_claim")
+    is_suspect: bool = False
+    progress_at_claim: int = 0
+    is_stopping: bool = False
+    has_stopped: bool = False
 
     def __init__(
         self,
@@ -31,10 +36,13 @@ class Lease(JobLease):
         progress_at_claim: int = 0,
         is_stopping: bool = False,
         has_stopped: bool = False,
+        *,
+        state: LeaseState = LeaseState.RUNNING,
+        is_cut_short: bool = False,
     ) -> None:
-        counts = (generated_tokens, finished_choices, cached_tokens)
+        """`dataclasses.replace` passes the last two, and the flags override the state."""
+        counts = (generated_tokens, finished_choices, cached_tokens, is_cut_short)
         unconfirmed = [] if unconfirmed is None else unconfirmed
-        state = LeaseState.RUNNING
         super().__init__(
             job, token, priority, footprint, state, logged, unconfirmed, ending, *counts
         )
@@ -43,7 +51,7 @@ class Lease(JobLease):
         self.is_stopping = is_stopping
         self.has_stopped = has_stopped
 
-    @property
+    @property  # type: ignore[misc]
     def state(self) -> LeaseState:
         if self.ending:
             return LeaseState.ENDED
@@ -53,8 +61,8 @@ class Lease(JobLease):
 
     @state.setter
     def state(self, state: LeaseState) -> None:
-        self.is_stopping = state in (LeaseState.STOPPING, LeaseState.STOPPED)
-        self.has_stopped = state is LeaseState.STOPPED
+        self.is_stopping |= state is LeaseState.STOPPING
+        self.has_stopped |= state is LeaseState.STOPPED
 
     def replay(self, log: Sequence[Event]) -> None:
         super().replay(log)

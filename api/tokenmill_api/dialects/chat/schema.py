@@ -16,7 +16,7 @@ from tokenmill_api.dialects.validation import Count, Refusal
 from tokenmill_api.prompting.served import ServedModel
 
 
-class ChatRequest(OpenAIRequest, ConversationFields):
+class ChatRequest(ConversationFields, OpenAIRequest):
     messages: Messages
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import Field
 
 from tokenmill.errors import RequestError
+from tokenmill.old_names import old_method
 from tokenmill_api.dialects.validation import Alternatives, Fields, Items, Refusal, Schema
 from tokenmill_api.prompting.conversation import Conversation
 from tokenmill_api.prompting.served import ServedModel
@@ -98,6 +99,8 @@ class ConversationFields(TemplateFields):
         "service_tier": Refusal("there is one tier", ("auto", "default")),
         "suffix": Refusal("text is not inserted, only continued", ("",)),
     }
+
+    plan: ClassVar = old_method("tokenmill_api.compat.dialects:TurnRequest.plan")
 
 
 def with_reasoning(message: Message, reasoning: str | None) -> Message:

@@ -1,10 +1,11 @@
 """Translates the parameters that all three endpoints share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic.json_schema import SkipJsonSchema
 
 from tokenmill.errors import RequestError
+from tokenmill.old_names import old_method
 from tokenmill_api.dialects.base import Body
 from tokenmill_api.dialects.generation import Delivery, Generation, Length, Prompts, Sampling
 from tokenmill_api.dialects.openai.chunks import ChunkView
@@ -20,6 +21,9 @@ class OpenAIRequest(SharedFields, Body):
     background: SkipJsonSchema[bool] = False
     store: SkipJsonSchema[bool] = False
     previous_response_id: SkipJsonSchema[str | None] = None
+
+    convert: ClassVar = old_method("tokenmill_api.compat.dialects:Request.convert")
+    check_repeats: ClassVar = old_method("tokenmill_api.compat.dialects:Request.check_repeats")
 
     def delivery(self) -> Delivery:
         return Delivery(

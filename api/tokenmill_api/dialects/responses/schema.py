@@ -83,7 +83,7 @@ class ReasoningOptions(Fields):
     }
 
 
-class ResponseRequest(OpenAIRequest, ConversationFields):
+class ResponseRequest(ConversationFields, OpenAIRequest):
     input: str | Annotated[Items[InputItem], Field(max_length=limits.MAX_MESSAGES)] = []
     instructions: str | None = None
     previous_response_id: str | None = None
