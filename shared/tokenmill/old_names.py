@@ -113,7 +113,7 @@ class _MovedLoader(Loader):
             @property
             def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
                 """pytest undoes a patch by deleting a name that it did not find here."""
-                return {name: getattr(self, name) for name in dir(self)}
+                return {name: getattr(*home(name)) for name in dir(self)}
 
         module.__class__ = Moved
 

@@ -96,13 +96,13 @@ def test_a_patch_at_the_old_place_reaches_the_code():
 
 
 def test_undoing_a_patch_at_the_old_place_restores_the_name():
-    from tokenmill_api.prompting import tools
+    from tokenmill_worker.engine import build
 
-    before = tools.with_tool_prompt
+    before = build.choose_device
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr("tokenmill_api.tools.with_tool_prompt", None)
-        assert tools.with_tool_prompt is None
-    assert tools.with_tool_prompt is before
+        patches.setattr("tokenmill_worker.assembly.choose_device", None)
+        assert build.choose_device is None
+    assert build.choose_device is before
 
 
 def test_an_old_module_is_an_attribute_of_its_package():
