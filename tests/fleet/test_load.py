@@ -209,7 +209,8 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
             "url": "/v1/completions",
             "body": {"prompt": "Hi", "max_tokens": 3 if i % 5 else 8000},
         }
-        job = fleet.http.post("/v1/jobs", json=body, headers={"idempotency-key": str(i)}).json()
+        reply = fleet.http.post("/v1/jobs", json=body, headers={"idempotency-key": str(i)})
+        job = reply.raise_for_status().json()
         if i % 5 == 0:
             fleet.http.post(f"/v1/jobs/{job['id']}/cancel")
         elif i % 50 == 1:

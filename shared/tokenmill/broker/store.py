@@ -86,6 +86,8 @@ class Store:
         # Sentinel and cluster pools raise at their limit instead of waiting.
         self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
         self._in_flight = self._recent_peak = self._num_connections = 0
+        self._may_send = asyncio.Event()
+        self._may_send.set()
         self._last_failure = -math.inf
         self._away = False
         self._has_answered = False
@@ -116,6 +118,7 @@ class Store:
                 raise
 
     async def _execute(self, *words: Any, **options: Any) -> Any:
+        await self._may_send.wait()
         self._in_flight += 1
         self._recent_peak = max(self._recent_peak, self._in_flight)
         try:
@@ -124,11 +127,24 @@ class Store:
             self._in_flight -= 1
 
     async def close_spare_connections(self) -> None:
-        """Closes the idle ones, if fewer were needed since the last call than before it."""
+        """Closes the idle ones, if fewer were needed since the last call than before it.
+
+        redis-py picks them first and closes them later, by when a command may have taken one. So
+        this is done only while no command is under way, and new ones wait for it.
+        """
         needed, self._recent_peak = self._recent_peak, self._in_flight
-        has_spares, self._num_connections = needed < self._num_connections, needed
-        if not has_spares:
+        has_spares = needed < self._num_connections
+        if has_spares and self._in_flight:
             return
+        self._num_connections = needed
+        if has_spares:
+            self._may_send.clear()
+            try:
+                await self._close_idle_connections()
+            finally:
+                self._may_send.set()
+
+    async def _close_idle_connections(self) -> None:
         with suppress(*_AWAY):
             if isinstance(self._client, RedisCluster):
                 for node in self._client.get_nodes():
