@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from functools import partial
 
 import httpx
 import psutil
@@ -179,15 +180,23 @@ async def test_an_idle_worker_and_dropped_streams_leave_no_error_and_no_connecti
                     return "done"
         return "cut"
 
-    baseline = len(store.client_list()), process.num_fds()
+    def connections_of(pid):
+        sockets = psutil.Process(pid).net_connections()
+        return [each for each in sockets if each.raddr and each.raddr.port == fleet.store.port]
+
+    of_api, of_worker = (partial(connections_of, each.pid) for each in (fleet.api, worker))
+    baseline = len(of_api()), len(of_worker()), process.num_fds()
+    assert all(baseline)
     limits = httpx.Limits(max_connections=None)
     async with httpx.AsyncClient(base_url=fleet.api.url, limits=limits, timeout=90) as client:
         ends = await asyncio.gather(*(stream(client, i % 2) for i in range(150)))
     assert ends == ["done", "dropped"] * 75
     wait_for_equal(fleet.unfinished, 0, "the queues to empty")
     wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "only the wake channel")
-    wait_for_at_most(store.client_list, baseline[0], "store connections")
-    wait_for_at_most(process.num_fds, baseline[1], "open files")
+    wait_for_at_most(of_api, baseline[0], "the front end's connections")
+    # A worker keeps one more, on which it asks why a job has gone while it makes its next exchange.
+    wait_for_at_most(of_worker, baseline[1] + 1, "the worker's connections")
+    wait_for_at_most(process.num_fds, baseline[2], "open files")
     for log in (worker.log, fleet.api.log):
         assert "WARNING" not in log and "ERROR" not in log
 
