@@ -4,16 +4,13 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 
-from tokenmill.broker.keys import LEDGER
-from tokenmill.broker.store import Store, load_script
+from tokenmill.broker.store import Store
+from tokenmill_api.ledger.scripts import run_script
 
 LEASE_SECONDS = 4
 """A chore whose process is silent for this long is handed out again."""
 _LEASE_MS = LEASE_SECONDS * 1000
-
-_script = partial(load_script, package="tokenmill_api.ledger")
 
 
 class Chore(StrEnum):
@@ -56,17 +53,13 @@ class Agenda:
 
     async def add(self, chore: Chore, subject: str, delay_seconds: float = 0) -> None:
         """Does nothing if it is on the agenda already."""
-        await self._store.run(
-            _script("add_chore"), LEDGER, chore, subject, round(delay_seconds * 1000)
-        )
+        await run_script(self._store, "add_chore", chore, subject, round(delay_seconds * 1000))
 
     async def take(self, room: Mapping[Chore, int]) -> tuple[list[ChoreLease], float]:
         """Leases what is due and has room. Also returns the seconds until more is due."""
         lease = _new_lease()
         wanted = [each for chore, count in room.items() if count > 0 for each in (chore, count)]
-        taken, next_ms = await self._store.run(
-            _script("take_chores"), LEDGER, lease, _LEASE_MS, *wanted
-        )
+        taken, next_ms = await run_script(self._store, "take_chores", lease, _LEASE_MS, *wanted)
         turns = [
             ChoreLease(Chore(chore.decode()), subject.decode(), lease) for chore, subject in taken
         ]
@@ -83,13 +76,11 @@ class Agenda:
     async def release(self, turn: ChoreLease, again_in_seconds: float | None) -> None:
         """None strikes the chore off."""
         delay = () if again_in_seconds is None else (round(again_in_seconds * 1000),)
-        await self._store.run(
-            _script("release_chore"), LEDGER, turn.chore, turn.subject, turn.lease, *delay
-        )
+        await run_script(self._store, "release_chore", turn.chore, turn.subject, turn.lease, *delay)
 
     async def _hold(self, turn: ChoreLease, lease: str) -> bool:
         arguments = (turn.chore, turn.subject, turn.lease, lease, _LEASE_MS)
-        return bool(await self._store.run(_script("hold_chore"), LEDGER, *arguments))
+        return bool(await run_script(self._store, "hold_chore", *arguments))
 
 
 def _new_lease() -> str:

@@ -1,17 +1,17 @@
 """The records of files and batches. They span pools, and share one slot of their own."""
 
-from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from tokenmill.broker.idempotency import reserve_job_id
-from tokenmill.broker.keys import LEDGER, Kind, ledger_key
-from tokenmill.broker.store import Store, load_script
+from tokenmill.broker.keys import Kind, ledger_key
+from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
 from tokenmill_api.jobs.idempotency import refusing_reuse
 from tokenmill_api.ledger.agenda import Agenda, Chore, ChoreLease, LeaseLost
 from tokenmill_api.ledger.records import RECORD_VERSION, Batch, BatchStatus, NewRecord, Record
+from tokenmill_api.ledger.scripts import run_script
 
 R = TypeVar("R", bound=Record)
 Order = Literal["asc", "desc"]
@@ -20,7 +20,6 @@ Order = Literal["asc", "desc"]
 _DRAFT_SECONDS = 24 * 3600
 
 _encode = msgspec.json.encode
-_script = partial(load_script, package="tokenmill_api.ledger")
 
 
 class Row(msgspec.Struct, frozen=True, array_like=True):
@@ -94,9 +93,7 @@ class Ledger:
             fields = new.fields | {"idempotency_key": key}
             new = msgspec.structs.replace(new, id=record_id, fields=fields)
         chores = [first_chore] if first_chore else []
-        return _read(
-            kind, await self._store.run(_script("add_record"), LEDGER, _encode(new), *chores)
-        )
+        return _read(kind, await run_script(self._store, "add_record", _encode(new), *chores))
 
     async def find(self, kind: type[R], record_id: str, tenant: str) -> R | None:
         """Another tenant's record looks the same as one that does not exist."""
@@ -104,20 +101,18 @@ class Ledger:
         return record if record and record.tenant == tenant else None
 
     async def load(self, kind: type[R], record_id: str) -> R | None:
-        pairs = await self._store.run(_script("read_record"), LEDGER, record_id)
+        pairs = await run_script(self._store, "read_record", record_id)
         return _read(kind, pairs) if pairs else None
 
     async def page(
         self, kind: type[R], listing: str, tenant: str, order: Order, after: str, limit: int
     ) -> list[R]:
-        found = await self._store.run(
-            _script("list_records"), LEDGER, listing, tenant, order, after, limit
-        )
+        found = await run_script(self._store, "list_records", listing, tenant, order, after, limit)
         return [_read(kind, pairs) for pairs in found]
 
     async def remove(self, record_id: str) -> None:
         """Its bytes are left to a chore."""
-        if key := await self._store.run(_script("remove_record"), LEDGER, record_id):
+        if key := await run_script(self._store, "remove_record", record_id):
             await self._store.run_on("forget_key", key.decode(), record_id)
 
     async def note_draft(self, path: str) -> None:
@@ -129,13 +124,13 @@ class Ledger:
         await self._store.command("ZREM", ledger_key(Kind.AGENDA, Chore.DISCARD), path)
 
     async def cancel(self, batch_id: str) -> Batch | None:
-        pairs = await self._store.run(_script("cancel_batch"), LEDGER, batch_id)
+        pairs = await run_script(self._store, "cancel_batch", batch_id)
         return _read(Batch, pairs) if pairs else None
 
     async def progress(self, batch_id: str) -> Progress:
         """Of a batch that is past validation and has not ended."""
-        pairs, checkpoint, now_ms, sharers = await self._store.run(
-            _script("read_progress"), LEDGER, batch_id
+        pairs, checkpoint, now_ms, sharers = await run_script(
+            self._store, "read_progress", batch_id
         )
         if checkpoint is None:
             raise LeaseLost
@@ -158,7 +153,7 @@ class Ledger:
         fence = {"chore": turn.chore, "subject": batch.id, "lease": turn.lease, "step": batch.step}
         stored = _encode(checkpoint) if checkpoint else b""
         arguments = (_encode(fence), _encode(change), stored, results)
-        if not await self._store.run(_script("commit_batch"), LEDGER, *arguments):
+        if not await run_script(self._store, "commit_batch", *arguments):
             raise LeaseLost
 
 
