@@ -6,6 +6,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
 from redis import Redis
@@ -47,13 +48,18 @@ def run(settings: ChoresSettings) -> None:
     asyncio.run(_serve(settings, models, storage, connection, destinations))
 
 
+@dataclass(frozen=True, slots=True)
+class _Runner(ChoreRunner):
+    outboxes: Outboxes
+
+
 @asynccontextmanager
 async def _open_runner(
     settings: ChoresSettings,
     models: Sequence[ServedModel],
     storage: Storage,
     destinations: Mapping[str, Destination],
-) -> AsyncIterator[ChoreRunner]:
+) -> AsyncIterator[_Runner]:
     async with Store(settings.redis_url) as store, open_session() as session:
         ledger, pools = Ledger(store), Pools(store, models)
         limits = Terms(max_queued=settings.max_queued_jobs, max_attempts=settings.max_attempts)
@@ -63,7 +69,7 @@ async def _open_runner(
         # A thread for each tenant, so that none waits for another's destination.
         webhooks = Webhooks(outboxes, destinations, session)
         duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
-        yield ChoreRunner(ledger.agenda, duties)
+        yield _Runner(ledger.agenda, duties, outboxes)
 
 
 async def _serve(
@@ -74,12 +80,11 @@ async def _serve(
     destinations: Mapping[str, Destination],
 ) -> None:
     open_runner = partial(_open_runner, settings, models, storage, destinations)
-    async with Store(settings.redis_url) as store, open_runner() as runner:
+    async with open_runner() as runner:
         dispatcher = ChoreDispatcher(runner, connection, open_runner)
-        outboxes = Outboxes(store, [model.card.pool for model in models], destinations.keys())
         seconds = POLL_SECONDS if destinations else _UNHOOKED_POLL_SECONDS
         working = asyncio.gather(
-            _watch_outboxes(outboxes, runner.agenda, dispatcher, seconds), dispatcher.run()
+            _watch_outboxes(runner.outboxes, runner.agenda, dispatcher, seconds), dispatcher.run()
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, working.cancel)
