@@ -6,7 +6,7 @@ from typing import Any
 from tokenmill.events import Finished, Prefilled, Token
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.openai.chunks import ChunkRenderer
-from tokenmill_api.dialects.rendering import derived_id, encode
+from tokenmill_api.dialects.rendering import Usage, derived_id, encode
 from tokenmill_api.parsing.reply import ReplyParser
 from tokenmill_api.parsing.syntax import Kind, Piece
 
@@ -146,6 +146,6 @@ class ChatRenderer(ChunkRenderer):
     def _count_reasoning_tokens(self) -> int:
         return sum(choice.parser.num_reasoning_tokens for choice in self._choices)
 
-    def _usage(self) -> dict[str, Any]:
-        details = {"reasoning_tokens": self._count_reasoning_tokens()}
-        return super()._usage() | {"completion_tokens_details": details}
+    def _spell_usage(self, usage: Usage) -> dict[str, Any]:
+        details = {"reasoning_tokens": usage.reasoning_tokens}
+        return super()._spell_usage(usage) | {"completion_tokens_details": details}

@@ -8,7 +8,7 @@ import msgspec
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.openai.rendering import TokenRenderer, TokenView
-from tokenmill_api.dialects.rendering import encode, failure_message
+from tokenmill_api.dialects.rendering import Usage, encode, failure_message
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -73,7 +73,9 @@ class ChunkRenderer(TokenRenderer):
         return {"id": self.id, "object": kind, "created": int(job.created_at), "model": job.model}
 
     def _usage(self) -> dict[str, Any]:
-        usage = self.usage()
+        return self._spell_usage(self.usage())
+
+    def _spell_usage(self, usage: Usage) -> dict[str, Any]:
         return {
             "prompt_tokens": usage.input_tokens,
             "completion_tokens": usage.output_tokens,
