@@ -51,9 +51,8 @@ def load_model(
     if threads is not None:
         torch.set_num_threads(threads)
     if reason is not None:
-        from tokenmill_worker.loading.through_transformers import (
-            load_delegated,  # imports transformers
-        )
+        # This imports transformers.
+        from tokenmill_worker.loading.through_transformers import load_delegated
 
         return load_delegated(
             card,
