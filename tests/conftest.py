@@ -8,7 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from harness import MODEL
 from harness.fleet import Fleet
+from harness.redis_server import RedisServer
 from tests.support.caches import fill_caches
+from tokenmill.broker.store import Store
 from tokenmill.catalog import open_model
 from tokenmill_ops.supervisor.placement import find_cores
 
@@ -65,6 +67,18 @@ def pytest_xdist_setupnodes():
 def _named_paths(config):
     folder = config.invocation_params.dir
     return {Path(os.path.normpath(folder / word.partition("::")[0])) for word in config.args}
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+async def store(server):
+    async with Store(server.url) as store:
+        yield store
 
 
 @pytest.fixture(scope="session")

@@ -5,22 +5,14 @@ import queue
 import threading
 from contextlib import asynccontextmanager
 
-import pytest
 import rq
 from rq.serializers import JSONSerializer
 
-from harness.redis_server import RedisServer
 from tokenmill.broker.store import Store
 from tokenmill_api.chores.connection import connect
 from tokenmill_api.chores.dispatcher import ChoreDispatcher
 from tokenmill_api.chores.runner import ChoreRunner, Duty
 from tokenmill_api.ledger.agenda import Agenda, Chore
-
-
-@pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path) as server:
-        yield server
 
 
 @asynccontextmanager

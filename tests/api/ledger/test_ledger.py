@@ -2,9 +2,7 @@
 
 import pytest
 
-from harness.redis_server import RedisServer
 from tokenmill.broker.keys import LEDGER, Kind, ledger_key, pool_key
-from tokenmill.broker.store import Store
 from tokenmill_api.ledger.agenda import Chore, LeaseLost
 from tokenmill_api.ledger.ledger import Change, Checkpoint, Ledger
 from tokenmill_api.ledger.records import Batch, BatchStatus
@@ -12,18 +10,6 @@ from tokenmill_api.routes.batches import BatchRequest, _new_batch
 from tokenmill_api.webhooks.outboxes import Outboxes
 
 CHECKPOINT = Checkpoint(rows_path="rows")
-
-
-@pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path) as server:
-        yield server
-
-
-@pytest.fixture
-async def store(server):
-    async with Store(server.url) as store:
-        yield store
 
 
 async def new_batch(ledger, tenant="acme"):

@@ -2,15 +2,8 @@ import asyncio
 
 import pytest
 
-from harness.redis_server import RedisServer
 from harness.waiting import wait_for_at_most
 from tokenmill.broker.store import Store
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with RedisServer(tmp_path_factory.mktemp("store")) as server:
-        yield server
 
 
 @pytest.fixture

@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.redis_server import RedisServer
-from tokenmill.broker.consumer import Consumer, Room
+from tests.shared.broker.conftest import POOL, Broker
+from tokenmill.broker.consumer import Room
 from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Producer, Terms
-from tokenmill.broker.store import Store
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Lane, Status, new_job_id
 from tokenmill.params import SamplingParams
@@ -23,7 +22,7 @@ from tokenmill_worker.serving.leases import JobLease, LeaseState
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.room import free_room, least_tokens
 
-POOL, CAPACITY = "0123abcd", Capacity(sequences=8, tokens=1000)
+CAPACITY = Capacity(sequences=8, tokens=1000)  # as the workers of `Broker` have it
 
 
 class IdleEngine:
@@ -37,30 +36,6 @@ def new_job(length=10, n=1, max_tokens=10):
 
 def lease_for(job, state=LeaseState.RUNNING):
     return JobLease(job, "lease", 0, Footprint.of(job), state)
-
-
-@pytest.fixture
-def server(tmp_path):
-    with RedisServer(tmp_path) as server:
-        yield server
-
-
-@pytest.fixture
-async def store(server):
-    async with Store(server.url) as store:
-        yield store
-
-
-def consumer_on(store):
-    return Consumer(
-        store,
-        POOL,
-        worker_id="a",
-        fingerprint="f",
-        weights="w",
-        lease_seconds=60,
-        capacity=Room(CAPACITY.sequences, CAPACITY.tokens),
-    )
 
 
 @given(st.lists(st.sampled_from(LeaseState), min_size=1))
@@ -97,7 +72,7 @@ async def test_a_worker_claims_at_once_just_what_its_own_rule_has_room_for(store
             break
         fitting.append(lease)
 
-    consumer, wanted = consumer_on(store), asyncio.Event()
+    consumer, wanted = Broker(store).worker().consumer, asyncio.Event()
     held = HeldJobs(consumer, EngineLoop(IdleEngine()), Observer("a", None), wanted.set)
     wanted.set()
     while wanted.is_set():
@@ -108,7 +83,7 @@ async def test_a_worker_claims_at_once_just_what_its_own_rule_has_room_for(store
 
 @pytest.mark.parametrize("of_release_1", ["nothing", "the worker", "the whole job"])
 async def test_a_job_that_has_grown_needs_more_room_at_its_next_claim(server, store, of_release_1):
-    job, consumer = new_job(length=100, max_tokens=1000), consumer_on(store)
+    job, consumer = new_job(length=100, max_tokens=1000), Broker(store).worker().consumer
     await Producer(store, POOL).submit(job, Terms())
 
     async def claim(tokens, writes=()):
