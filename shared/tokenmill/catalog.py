@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenmill.errors import StartupError
 from tokenmill.tokenizer import Tokenizer
@@ -39,6 +39,11 @@ class ModelCard:
     vocab_size: int
     context_length: int
     eos_token_ids: frozenset[int]
+    exact_fingerprint: str = ""
+    """Of the whole config and tokenizer as they are written. Release 1 knows no other."""
+
+    def with_context_at_most(self, limit: int | None) -> Self:
+        return replace(self, context_length=min(self.context_length, limit or self.context_length))
 
 
 def split_model(model: str) -> tuple[str, str]:
@@ -82,6 +87,7 @@ def open_model(model: str, *, weights: bool = False) -> ModelCard:
         vocab_size=text_config["vocab_size"],
         context_length=_context_length(text_config),
         eos_token_ids=_eos_token_ids(tokenizer, tokenizer_config, text_config, generation_config),
+        exact_fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
     )
 
 

@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _HOUR = 3600.0
+_SHORTEST_CONTEXT = 16
 
 
 def _split_commas(value: Any) -> Any:
@@ -63,7 +64,9 @@ class SubmitterSettings(ProcessSettings):
     max_queued_jobs: int = Field(1_000_000, ge=1)
     """Unfinished jobs in one lane of one model, past which requests get 429."""
     max_attempts: int = Field(3, ge=2)
-    """A job fails once this many workers in a row were lost without logging a token for it."""
+    """A job fails after this many tries in a row in which its worker was lost or had a fault."""
+    max_model_len: int | None = Field(None, ge=_SHORTEST_CONTEXT)
+    """Serve a shorter context than the model's own: the prompt's and the reply's tokens."""
 
     @property
     def files_location(self) -> str:
@@ -118,6 +121,8 @@ class WorkerSettings(ProcessSettings):
     """Tokens in one step. By default 256 on a CPU and 4096 on a GPU."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The size of the KV cache. By default it follows from the model and the memory."""
+    max_model_len: int | None = Field(None, ge=_SHORTEST_CONTEXT)
+    """Serve a shorter context than the model's own: the prompt's and the reply's tokens."""
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
     """The share of the GPU's memory that the worker may fill."""
     quantize: Literal["int8"] | None = None
@@ -134,5 +139,9 @@ class WorkerSettings(ProcessSettings):
     """How long this worker may be silent before others take over its jobs."""
     stall_seconds: float = Field(60, gt=0)
     """A step that takes longer counts as hung: the worker exits and its leases run out."""
+    finish_seconds: float = Field(300, ge=0)
+    """After SIGTERM, how long to go on with jobs whose weights no other worker has."""
+    continue_across_weights: bool = False
+    """Continue jobs that were begun on other weights, once no worker has those."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """Serve Prometheus metrics on this port."""

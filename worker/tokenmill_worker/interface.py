@@ -10,15 +10,24 @@ from tokenmill.jobs import Job
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What an engine can run at once."""
+    """What an engine can run, and how much of it at once."""
 
     sequences: int
     tokens: int
+    context_length: int | None = None
+    """A choice ends with `length` once it and its prompt have this many tokens."""
+    plugins: tuple[str, ...] = ()
+    """The logits processors that it has, by the names that requests use."""
+
+    @property
+    def max_model_len(self) -> int:
+        """The longest sequence that it can hold."""
+        return min(self.tokens, self.context_length or self.tokens)
 
 
 @dataclass(slots=True)
 class EngineStats:
-    """The first three describe the last step. The others only ever rise."""
+    """The first three and the last describe the last step. The others only ever rise."""
 
     running_sequences: int = 0
     waiting_sequences: int = 0
@@ -32,6 +41,8 @@ class EngineStats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     kernel_fallbacks: int = 0
+    free_tokens: int | None = None
+    """In the KV cache's free blocks, less what the jobs that have none yet need to start."""
 
 
 class Engine(Protocol):

@@ -62,7 +62,9 @@ class BatchingEngine:
         )
         self._compiling: list[Choice] = []
         self._events: list[tuple[str, Event]] = []
-        self.capacity = Capacity(self._scheduler.max_batch, model.num_blocks * model.block_size)
+        num_tokens = model.num_blocks * model.block_size
+        plugins = tuple(getattr(sampler, "plugins", ()))
+        self.capacity = Capacity(self._scheduler.max_batch, num_tokens, context_length, plugins)
         self.stats = EngineStats()
 
     def add(self, job: Job, log: abc.Sequence[Event] = (), priority: int = 0) -> None:
@@ -259,6 +261,8 @@ class BatchingEngine:
         self.stats.waiting_sequences = len(self._choices) - self._scheduler.num_running
         self.stats.kv_usage = 1 - self._pool.num_available / self._pool.num_blocks
         self.stats.preemptions = self._scheduler.num_preemptions
+        wanted = sum(progress.num_tokens_to_start for progress in self._jobs.values())
+        self.stats.free_tokens = self._pool.num_available * self._pool.block_size - wanted
 
 
 def _check_prompts(prompts: list[list[int]], context_length: int) -> RowFailure | None:

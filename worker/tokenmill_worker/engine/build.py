@@ -1,6 +1,7 @@
 """Builds an engine from the settings. Importing this imports torch."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Literal, TypeAlias
 
 import torch
@@ -38,6 +39,7 @@ def build_engine(
     load: Callable[..., Model] = load_model,
 ) -> Engine:
     """`load` takes the arguments of `load_model`."""
+    card = card.with_context_at_most(settings.max_model_len)
     max_batch = settings.max_batch or _DEFAULT_MAX_BATCH[device]
     max_step_tokens = settings.max_step_tokens or max(_DEFAULT_MAX_STEP_TOKENS[device], max_batch)
     model = load(
@@ -65,7 +67,7 @@ def build_engine(
         sampler,
         tokenizer=card.tokenizer,
         eos_token_ids=card.eos_token_ids,
-        context_length=card.context_length,
+        context_length=min(card.context_length, model.num_blocks * model.block_size),
         max_batch=max_batch,
         max_step_tokens=max_step_tokens,
         speculate=settings.speculate == "ngram",
@@ -88,5 +90,5 @@ def _warm_up(engine: Engine) -> None:
         endings = [event for _, event in engine.step() if isinstance(event, Ended)]
     if endings[0].code:
         raise StartupError(f"the model does not run: {endings[0].message}")
-    for counter in EngineStats.__slots__:
-        setattr(engine.stats, counter, 0)
+    for counter in fields(EngineStats):
+        setattr(engine.stats, counter.name, counter.default)

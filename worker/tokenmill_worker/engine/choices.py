@@ -52,6 +52,13 @@ class Progress:
         self._num_followers = 0
         self._startable: deque[int] = deque()
 
+    @property
+    def num_tokens_to_start(self) -> int:
+        """The KV cache that its first choice is waiting for. 0 once any of them runs."""
+        if self.group.num_running or not self.started:
+            return 0
+        return len(next(iter(self.started.values())).sequence.token_ids)
+
     def replay(self, log: Iterable[Event]) -> list[Finished]:
         """Catches up with a log, and returns the endings that it lacks for the tokens it has."""
         for event in log:

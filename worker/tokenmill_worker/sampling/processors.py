@@ -40,6 +40,7 @@ class Processors:
     def __init__(self, card: ModelCard, names: Sequence[str]) -> None:
         self._card = card
         self._plugins = load_plugins(names)
+        self.names = tuple(self._plugins)
         self._processors = {
             name: _create(name, plugin, card) for name, plugin in self._plugins.items()
         }

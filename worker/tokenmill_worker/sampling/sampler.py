@@ -92,6 +92,7 @@ class BatchSampler:
         self._eos_token_ids = card.eos_token_ids
         self._table = SlotTable(max_batch + 1)  # one more for scoring
         self._processors = Processors(card, processors)
+        self.plugins = self._processors.names
         self._grammars = GrammarCompiler(card)
         self._no_masks = np.empty((0, mask_words(card.vocab_size)), np.int32)
 
