@@ -36,10 +36,19 @@ class Queue(msgspec.Struct):
     oldest_waiting_seconds: float
 
 
+class Unserved(msgspec.Struct):
+    model: str
+    lane: str
+    jobs: int
+    message: str
+    since: float
+
+
 class Fleet(msgspec.Struct):
     models: list[Model]
     queues: list[Queue]
     workers: list[WorkerReport]
+    unserved: list[Unserved] = []
 
 
 class FleetReader:
@@ -106,11 +115,18 @@ def render(fleet: Fleet, now: float) -> RenderableType:
         ["Model", "Lane"], ["Running", "Waiting", "Longest wait"], map(_queue_row, fleet.queues)
     )
     workers = _table(
-        ["Worker", "Model", "Device"],
-        ["Up", "Jobs", "Batch", "KV", "Tokens/s"],
+        ["Worker", "Model", "Weights", "Device"],
+        ["Up", "Context", "Jobs", "Batch", "KV", "Tokens/s"],
         (_worker_row(worker, now) for worker in fleet.workers),
     )
-    return Group(models, "", queues, "", workers if fleet.workers else "No worker is running.")
+    return Group(
+        models,
+        "",
+        queues,
+        *(_unserved_line(each, now) for each in fleet.unserved),
+        "",
+        workers if fleet.workers else "No worker is running.",
+    )
 
 
 def _console() -> Console:
@@ -148,12 +164,20 @@ def _queue_row(queue: Queue) -> Sequence[object]:
     return queue.model, queue.lane, f"{running:,}", f"{queue.waiting:,}", wait
 
 
+def _unserved_line(each: Unserved, now: float) -> Text:
+    jobs = f"{each.jobs:,} {each.lane} {'job' if each.jobs == 1 else 'jobs'} of {each.model}"
+    since = _duration(now - each.since)
+    return Text(printable(f"{jobs} could not run for {since}. {each.message}"), style="yellow")
+
+
 def _worker_row(worker: WorkerReport, now: float) -> Sequence[object]:
     return (
-        worker.id,
+        f"{worker.id} (draining)" if worker.is_draining else worker.id,
         worker.model,
+        worker.weights[:8],
         worker.device,
         _duration(now - worker.started_at),
+        f"{worker.max_model_len:,}",
         worker.running_jobs,
         f"{worker.running_sequences}/{worker.max_batch}",
         f"{worker.kv_usage:.0%}",

@@ -35,6 +35,8 @@ class Prefilled(msgspec.Struct, frozen=True, array_like=True, tag="p"):
     cached_tokens: int
     logprobs: list[Logprobs] | None = None
     """One for each prompt token after the first, when `prompt_logprobs` is on."""
+    weights: str = ""
+    """As a `Token`'s."""
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, tag="t"):
@@ -45,6 +47,8 @@ class Token(msgspec.Struct, frozen=True, array_like=True, tag="t"):
     text: str
     """What this token releases: no half character, and nothing that may yet be a stop string."""
     logprobs: Logprobs | None = None
+    weights: str = ""
+    """The digest of the weights that made this entry, if the log has not just named the same."""
 
 
 class Finished(msgspec.Struct, frozen=True, array_like=True, tag="f"):

@@ -67,6 +67,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     traceparent: str = ""
     """The W3C trace context that the worker's spans continue."""
     version: int = FORMAT_VERSION
+    """The lowest format that can express the job. Only a worker that reads it gets the job."""
 
     @property
     def num_choices(self) -> int:

@@ -32,11 +32,12 @@ class Backlog:
 
 def wanted_workers(state: PoolState) -> int:
     """From one reading of a pool, and so without the autoscaler's limits and delays."""
-    unfinished = sum(lane.unfinished for lane in state.lanes)
+    lanes = state.backlog
+    unfinished = sum(lane.unfinished for lane in lanes)
     max_batch = max((worker.max_batch for worker in state.workers), default=0)
     if not max_batch:  # only a worker can say what it holds
         return min(unfinished, 1)
-    running = unfinished - sum(lane.waiting for lane in state.lanes)
-    is_late = any(lane.oldest_waiting_seconds >= PATIENCE_SECONDS for lane in state.lanes)
+    running = unfinished - sum(lane.waiting for lane in lanes)
+    is_late = any(lane.oldest_waiting_seconds >= PATIENCE_SECONDS for lane in lanes)
     capacity = running / len(state.workers) if running and is_late else math.inf
     return Backlog(unfinished, max_batch, capacity).wanted_workers(len(state.workers))

@@ -18,6 +18,7 @@ FORMATTED = {
 STAND_INS = {RequestError("", status=status).body()["error"]["type"] for status in (400, 500)}
 
 LUA_ENDING = re.compile(r"end_job[(,]\s*[\w.]+,\s*'\w+',\s*'(\w+)'")
+LUA_REASON = re.compile(r"\{code = '(\w+)'")
 LUA_REFUSAL = re.compile(r"return \{'(?!created|exists)(\w+)', \w+\}")
 
 
@@ -80,7 +81,9 @@ def python_codes():
 
 def lua_codes():
     scripts = "\n".join(sources("*.lua"))
-    return {*LUA_ENDING.findall(scripts), *LUA_REFUSAL.findall(scripts)}
+    return {
+        code for form in (LUA_ENDING, LUA_REASON, LUA_REFUSAL) for code in form.findall(scripts)
+    }
 
 
 def test_the_table_has_each_code_of_the_source_once_and_no_other():

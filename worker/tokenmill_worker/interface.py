@@ -16,8 +16,8 @@ class Capacity:
     tokens: int
     context_length: int | None = None
     """A choice ends with `length` once it and its prompt have this many tokens."""
-    plugins: tuple[str, ...] = ()
-    """The logits processors that it has, by the names that requests use."""
+    plugins: tuple[str, ...] | None = None
+    """The logits processors that it has, by the names that requests use. None does not say."""
 
     @property
     def max_model_len(self) -> int:

@@ -34,7 +34,13 @@ def run(settings: WorkerSettings, load: Callable[..., Model] = load_model) -> No
     card = open_model(settings.model, weights=True)
     logger.info("loading %s on the %s", card.name, "GPU" if device == "cuda" else "CPU")
     engine = build_engine(card, settings, device, load)
-    reporter = Reporter(card, engine, weights=weights_digest(card.folder), device=device)
+    reporter = Reporter(
+        card,
+        engine,
+        weights=weights_digest(card.folder),
+        device=device,
+        continues_across_weights=settings.continue_across_weights,
+    )
     observer = Observer(reporter.identity.id, tracer)
     if registry:
         registry.register(WorkerCollector(reporter.identity, engine, observer.stats))
@@ -42,11 +48,12 @@ def run(settings: WorkerSettings, load: Callable[..., Model] = load_model) -> No
     gc.freeze()
 
     logger.info(
-        "worker %s is ready after %.1f s, for %d sequences and %d tokens",
+        "worker %s is ready after %.1f s, for %d sequences and %d tokens, at most %d in one",
         reporter.identity.id,
         time.monotonic() - started,
         engine.capacity.sequences,
         engine.capacity.tokens,
+        engine.capacity.max_model_len,
     )
     WorkerService(
         engine,
@@ -57,6 +64,7 @@ def run(settings: WorkerSettings, load: Callable[..., Model] = load_model) -> No
         lease_seconds=settings.lease_seconds,
         stall_seconds=settings.stall_seconds,
         summary_seconds=settings.summary_seconds,
+        finish_seconds=settings.finish_seconds,
     ).run()
     if tracer:
         tracer.close()

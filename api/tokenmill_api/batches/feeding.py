@@ -15,10 +15,11 @@ from typing import BinaryIO
 
 import msgspec
 
+from tokenmill.broker.fleet import PoolState
 from tokenmill.broker.producer import EndedJob, Producer, Terms
 from tokenmill.broker.store import Store, StoreFull
 from tokenmill.jobs import Job
-from tokenmill_api.batches.rows import RowReader, job_id_for, render
+from tokenmill_api.batches.rows import RowReader, is_stranded, job_id_for, render
 from tokenmill_api.batches.scratch import Result, scratch_path, split_row, write_part
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.jobs.pools import Pool, Pools
@@ -51,7 +52,8 @@ class _Round:
     next_offset: int
     ended: list[tuple[Row, Pool, EndedJob]] = field(default_factory=list)
     missing: list[Row] = field(default_factory=list)
-    """In the window with no job: the last round was cut short, or a queue was full."""
+    """In the window with no job: the last round was cut short, a queue was full, or the job
+    was stranded."""
     harvested: list[Row] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     usage: Counter[str] = field(default_factory=Counter)
@@ -86,7 +88,9 @@ class Feeder:
 
     async def feed(self, turn: ChoreLease) -> float | None:
         """Returns the seconds until the batch needs another turn, if it does."""
-        window = self._window or await self._window_for_fleet()
+        # Reading a pool also tells its model how long a prompt the workers can take.
+        states = [await pool.state() for pool in self._pools.values()]
+        window = self._window or _window_for(states)
         progress = await self._ledger.progress(turn.subject)
         await self._discard(progress.batch, progress.checkpoint.harvested)
         ends_at = time.monotonic() + _TURN_SECONDS
@@ -102,11 +106,6 @@ class Feeder:
         """Takes a batch's rows out of the queues."""
         checkpoint = progress.checkpoint
         await self._discard(progress.batch, [*checkpoint.window, *checkpoint.harvested])
-
-    async def _window_for_fleet(self) -> int:
-        states = [await pool.state() for pool in self._pools.values()]
-        places = sum(worker.max_batch for state in states for worker in state.workers)
-        return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
 
     async def _run_round(self, turn: ChoreLease, progress: Progress, window: int) -> float | None:
         batch, before, now_ms, sharers = progress
@@ -135,8 +134,10 @@ class Feeder:
                 this.missing += rows.values()
                 continue
             found = await pool.producer.collect(list(rows), _ROUND_BYTES)
-            this.ended += [(rows[ended.job.id], pool, ended) for ended in found.ended]
-            this.missing += [rows[job_id] for job_id in found.unknown_ids]
+            stranded = [each.job.id for each in found.ended if is_stranded(each)]
+            await pool.producer.discard(stranded)
+            this.ended += [(rows[e.job.id], pool, e) for e in found.ended if not is_stranded(e)]
+            this.missing += [rows[job_id] for job_id in (*found.unknown_ids, *stranded)]
             this.has_more |= found.is_partial
 
     def _work(self, this: _Round, window: int) -> None:
@@ -245,6 +246,11 @@ class Feeder:
         for row in rows:
             pools[row.pool][job_id_for(batch, row.number, row.pool)] = row
         return pools
+
+
+def _window_for(states: Iterable[PoolState]) -> int:
+    places = sum(worker.max_batch for state in states for worker in state.workers)
+    return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
 
 
 def _pause(this: _Round) -> float:

@@ -25,6 +25,7 @@ from tokenmill_api.limits import decode_json
 logger = logging.getLogger(__name__)
 
 _UNEXPECTED = "The server met an error, which is in its log."
+_STRANDED = ("model_changed", "context_length_exceeded")
 
 
 def job_id_for(batch: Batch, row: int, pool: str) -> str:
@@ -65,6 +66,12 @@ class RowReader:
             return []
         loading = load_history(self._pools, response_id, tenant)
         return asyncio.run_coroutine_threadsafe(loading, self._loop).result()
+
+
+def is_stranded(ended: EndedJob) -> bool:
+    """Whether the fleet has changed under a row. Nobody has read it, so it can start again."""
+    ending = ended.events[-1]
+    return isinstance(ending, Ended) and ending.code in _STRANDED
 
 
 def render(

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # With no webhook, a look at the outboxes only forgets the tenants that once had one.
 _UNHOOKED_POLL_SECONDS = 15
+# A row that is refused is refused for good, so the largest worker gets this long to come back.
+_LARGEST_WORKER_SECONDS = 600
 
 
 def run(settings: ChoresSettings) -> None:
@@ -43,7 +45,9 @@ def run(settings: ChoresSettings) -> None:
     connection = connect(settings.chores_redis_url or settings.redis_url)
     storage = Storage(settings.files_location)
     storage.check()
-    models = open_models(settings.model, settings.logits_processor)
+    models = open_models(
+        settings.model, settings.logits_processor, settings.max_model_len, _LARGEST_WORKER_SECONDS
+    )
     gc.freeze()
     asyncio.run(_serve(settings, models, storage, connection, destinations))
 

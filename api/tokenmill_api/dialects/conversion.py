@@ -41,6 +41,7 @@ def convert(asked: Generation, model: ServedModel) -> Prepared:
         with blaming(output.param):
             model.grammars.check(grammar := output.grammar)
     encoded = _encode(prompts, asked, model)
+    _check_fleet_holds(encoded, asked, model)
     max_tokens = _max_tokens(asked, encoded, model.card.context_length)
     params = _sampling_params(sampling, max_tokens, grammar, model)
     check_repeats(sampling.n, sum(map(len, encoded)) * asked.repeats_per_prompt_token)
@@ -58,23 +59,36 @@ def _encode(prompts: Prompts, asked: Generation, model: ServedModel) -> list[lis
     if len(prompts.items) * asked.sampling.n > MAX_CHOICES:
         message = f"'n' times the number of prompts may be at most {MAX_CHOICES}."
         raise RequestError(message, param="n")
-    keep, special = _tokens_to_keep(asked, model.card.context_length), asked.add_special_tokens
+    keep, special = _tokens_to_keep(asked, model), asked.add_special_tokens
     return [
         model.prompts.encode(prompt, param=prompts.param, add_special_tokens=special, keep=keep)
         for prompt in prompts.items
     ]
 
 
-def _tokens_to_keep(asked: Generation, context_length: int) -> int | None:
+def _tokens_to_keep(asked: Generation, model: ServedModel) -> int | None:
     keep, stated = asked.truncate_prompt_tokens, asked.length.stated
     if keep == -1:
-        return max(1, context_length - (1 if stated is None else stated))
+        return max(1, model.fleet_context.length - (1 if stated is None else stated))
+    context_length = model.card.context_length
     if keep is not None and not 1 <= keep <= context_length:
         raise RequestError(
             f"'truncate_prompt_tokens' must be -1, or from 1 to {context_length}.",
             param="truncate_prompt_tokens",
         )
     return keep
+
+
+def _check_fleet_holds(prompts: list[list[int]], asked: Generation, model: ServedModel) -> None:
+    """The reply's limit is not held to this: it moves to a larger worker, or ends with `length`."""
+    limit, longest, param = model.fleet_context.limit, max(map(len, prompts)), asked.prompt.param
+    if limit < model.card.context_length and longest + (asked.length.stated != 0) > limit:
+        raise RequestError(
+            f"This model's maximum context length is {limit} tokens on the workers that serve "
+            f"it, but '{param}' has {longest} tokens, which leaves no room for a reply.",
+            param=param,
+            code="context_length_exceeded",
+        )
 
 
 def _max_tokens(asked: Generation, prompts: list[list[int]], context_length: int) -> int:

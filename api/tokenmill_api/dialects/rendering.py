@@ -58,13 +58,19 @@ class Renderer(ABC):
         self._num_prompt_tokens = sum(map(len, job.prompts))
         self._num_cached_tokens = 0
         self._num_output_tokens = 0
+        self._system_fingerprint: dict[str, str] = {}
+        """Empty until the log names its weights."""
         self._start()
 
     def feed(self, event: Event) -> list[bytes]:
         if isinstance(event, Token):
+            if event.weights:
+                self._name_weights(event.weights)
             self._num_output_tokens += 1
             return self._token(event)
         if isinstance(event, Prefilled):
+            if event.weights:
+                self._name_weights(event.weights)
             self._num_cached_tokens += event.cached_tokens
             return self._prefilled(event)
         return self._finished(event) if isinstance(event, Finished) else self._ended(event)
@@ -101,6 +107,11 @@ class Renderer(ABC):
 
     @abstractmethod
     def _ended(self, event: Ended) -> list[bytes]: ...
+
+    def _name_weights(self, weights: str) -> None:
+        """A reply that was continued across weights names each of them, in order."""
+        earlier = self._system_fingerprint.values()
+        self._system_fingerprint = {"system_fingerprint": "+".join([*earlier, f"fp_{weights}"])}
 
     def _count_reasoning_tokens(self) -> int:
         return 0

@@ -5,8 +5,8 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Status
 
 _STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
-# Only a worker can find that a request's constraints leave no token to draw.
-_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed")
+# These cannot always be known when the request is accepted.
+_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed", "context_length_exceeded")
 
 
 def ending_error(ending: Ended) -> RequestError:

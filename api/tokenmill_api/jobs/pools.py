@@ -2,34 +2,40 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from tokenmill.broker.feed import Feed
-from tokenmill.broker.fleet import PoolState, read_pool
+from tokenmill.broker.fleet import PoolState, Unserved, WorkerReport, read_pool
 from tokenmill.broker.log import LogReader
 from tokenmill.broker.producer import JobState, Producer
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.broker.subscriber import Subscriber
 from tokenmill.errors import RequestError
-from tokenmill.jobs import pool_of
+from tokenmill.jobs import Status, pool_of
 from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.5
 _SPARE_CONNECTION_SECONDS = 3
+_FRESH_SECONDS = 0.05
 
 
 class Pool:
     def __init__(self, store: Store, model: ServedModel) -> None:
         self.model = model
         self.id = model.card.pool
-        self.producer = Producer(store, self.id)
+        fingerprints = {model.card.fingerprint: model.card.exact_fingerprint}
+        self.producer = Producer(store, self.id, fingerprints)
         self._store = store
         self._subscriber = Subscriber(store, self.id)
         self._hang_ups: set[str] = set()
         self._has_strangers_only = False
+        self._last_state, self._read_at = PoolState([], []), -math.inf
+        self._logged: set[tuple[str, str]] = set()
 
     def follow(self, job_id: str) -> Feed:
         return Feed(self._store, self._subscriber, self.id, job_id)
@@ -38,7 +44,33 @@ class Pool:
         return LogReader(self._store, self.id, job_id)
 
     async def state(self) -> PoolState:
-        return await read_pool(self._store, self.id)
+        """Also brings the model's `fleet_context` up to date."""
+        self._read_at = time.monotonic()
+        state = self._last_state = await read_pool(self._store, self.id)
+        lengths = (worker.max_model_len for worker in state.workers if self._takes_jobs(worker))
+        # Just after an outage, the largest worker may only be the last to reconnect.
+        self.model.fleet_context.observe(
+            max(lengths, default=None) if self._store.settled else None
+        )
+        return state
+
+    async def look_for_workers(self) -> None:
+        """Finds the first worker without waiting for the next sweep."""
+        is_due = time.monotonic() - self._read_at > _FRESH_SECONDS
+        if is_due and self._store.settled and not self.model.fleet_context.is_live:
+            await self.state()
+
+    def why_waiting(self, job: JobState) -> dict[str, str] | None:
+        """For a job that no live worker can run, as of the last sweep."""
+        state = self._last_state
+        if job.status is not Status.QUEUED or not state.lanes:
+            return None
+        if not state.workers:
+            return {"code": "no_worker", "message": "No worker of this model is running."}
+        for line in state.unserved:
+            if (line.lane, line.affinity) == (job.lane, job.affinity):
+                return {"code": line.code, "message": line.message}
+        return None
 
     async def abandon(self, job_id: str) -> None:
         """Cancels a job whose client has gone: now, or once the store is back."""
@@ -69,20 +101,36 @@ class Pool:
                     await self.producer.sweep()
                     for job_id in list(self._hang_ups):
                         await self.abandon(job_id)
-                    await self._check_fingerprints()
+                    state = await self.state()
+                    self._warn_of_strangers(state.workers)
+                    self._warn_of_unserved(state.unserved)
             except Exception:
                 logger.exception("the sweep of %s failed", self.model.card.name)
             await asyncio.sleep(_SWEEP_SECONDS)
 
-    async def _check_fingerprints(self) -> None:
+    def _takes_jobs(self, worker: WorkerReport) -> bool:
+        return not worker.is_draining and self._has_this_model(worker)
+
+    def _has_this_model(self, worker: WorkerReport) -> bool:
         card = self.model.card
-        fingerprints = {worker.fingerprint for worker in (await self.state()).workers}
-        strangers_only = bool(fingerprints) and card.fingerprint not in fingerprints
+        if worker.abilities:
+            return worker.abilities.fingerprint == card.fingerprint
+        return worker.fingerprint == card.exact_fingerprint
+
+    def _warn_of_unserved(self, lines: Sequence[Unserved]) -> None:
+        for line in lines:
+            if (line.lane, line.message) not in self._logged:
+                message = "%d %s jobs of %s cannot run: %s"
+                logger.warning(message, line.jobs, line.lane, self.model.card.name, line.message)
+        self._logged = {(line.lane, line.message) for line in lines}
+
+    def _warn_of_strangers(self, workers: Sequence[WorkerReport]) -> None:
+        strangers_only = bool(workers) and not any(map(self._has_this_model, workers))
         if strangers_only and not self._has_strangers_only:
             logger.warning(
                 "every worker of %s has another config or tokenizer than this front end, "
                 "whose jobs fail unless one that matches arrives",
-                card.name,
+                self.model.card.name,
             )
         self._has_strangers_only = strangers_only
 

@@ -99,6 +99,7 @@ class Submitter:
     async def _prepare(self, submission: Submission, request: Body) -> Reply:
         delivery = request.delivery()
         pool = self._pools.named(delivery.model)
+        await pool.look_for_workers()
         history = []
         if delivery.continues is not None:
             history = await load_history(self._pools, delivery.continues, submission.tenant)

@@ -17,7 +17,7 @@ class FleetView {
   #jobs = new Chart(byId("jobs-chart"));
   #workers = new Chart(byId("workers-chart"));
 
-  show({ workers, queues, models }) {
+  show({ workers, queues, models, unserved }) {
     const waiting = sumOf(queues, "waiting");
     this.#tokens.add([sumOf(workers, "tokens_per_second")]);
     this.#jobs.add([sumOf(queues, "unfinished") - waiting, waiting]);
@@ -32,13 +32,15 @@ class FleetView {
 
     if (models.some((model) => model.wanted_workers && !model.live_workers)) {
       showHealth("Waiting for a worker", "busy");
-    } else if (workers.length) showHealth("Serving", "good");
+    } else if (unserved.length) showHealth(unserved[0].message, "bad");
+    else if (workers.length) showHealth("Serving", "good");
     else showHealth("No workers", "");
   }
 }
 
 function workerRow(worker) {
-  const about = element("small", {}, `${worker.device} · ${shortName(worker.model)}`);
+  const facts = [worker.device, shortName(worker.model), ...(worker.is_draining ? ["draining"] : [])];
+  const about = element("small", {}, facts.join(" · "));
   return row(
     element("td", { className: "name", title: worker.id }, worker.id, about),
     cell(
@@ -66,7 +68,7 @@ function showJobs(jobs) {
 
 function jobRow(job) {
   const until = (time) => (time ? formatSeconds(time - job.created_at) : "–");
-  const properties = { className: "badge", title: job.error?.message ?? "" };
+  const properties = { className: "badge", title: (job.error ?? job.waiting_reason)?.message ?? "" };
   const status = element("span", properties, job.status.replace("_", " "));
   status.dataset.tone = TONE_OF_STATUS[job.status] ?? "";
   return row(

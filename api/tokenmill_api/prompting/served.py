@@ -8,6 +8,7 @@ from tokenmill.catalog import ModelCard, open_model
 from tokenmill.errors import RequestError, StartupError
 from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin, load_plugins
+from tokenmill_api.prompting.fleet_context import FleetContext
 from tokenmill_api.prompting.prompts import PromptEncoder
 from tokenmill_api.prompting.templates import ChatTemplate, TemplateError, load_templates
 
@@ -17,8 +18,12 @@ _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 class ServedModel:
     """Safe to share between threads."""
 
-    def __init__(self, card: ModelCard, plugins: Mapping[str, Plugin]) -> None:
+    def __init__(
+        self, card: ModelCard, plugins: Mapping[str, Plugin], memory_seconds: float = 0.0
+    ) -> None:
+        """`memory_seconds` is for its `FleetContext`."""
         self.card = card
+        self.fleet_context = FleetContext(card.context_length, memory_seconds)
         self.plugins = plugins
         self.grammars = GrammarChecker(card)
         # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
@@ -48,12 +53,17 @@ class ServedModel:
         return template
 
 
-def open_models(names: Sequence[str], logits_processors: Sequence[str]) -> list[ServedModel]:
+def open_models(
+    names: Sequence[str],
+    logits_processors: Sequence[str],
+    max_model_len: int | None = None,
+    memory_seconds: float = 0.0,
+) -> list[ServedModel]:
     plugins = load_plugins(logits_processors)
-    cards = [open_model(name) for name in names]
+    cards = [open_model(name).with_context_at_most(max_model_len) for name in names]
     if len({card.pool for card in cards}) < len(cards):
         raise StartupError("--model names the same model twice")
-    return [ServedModel(card, plugins) for card in cards]
+    return [ServedModel(card, plugins, memory_seconds) for card in cards]
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -180,6 +180,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
         "retained_until": state.ended_ms and state.ended_ms + state.retention_ms,
     }
     error = {"code": state.error_code, "message": state.error_message}
+    reason = pool.why_waiting(state)
     return {
         "id": state.id,
         "object": "job",
@@ -187,6 +188,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
         "model": pool.model.card.name,
         "lane": state.lane,
         "status": state.status,
+        **({"waiting_reason": reason} if reason else {}),
         "attempts": state.attempts,
         "worker": state.worker,
         **{name: milliseconds and milliseconds / 1000 for name, milliseconds in times.items()},

@@ -1,17 +1,22 @@
 """What the server has and how it is doing."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from tokenmill import __version__
 from tokenmill.broker.keys import Kind, pool_key
-from tokenmill.catalog import ModelCard
+from tokenmill.broker.store import StoreUnavailable
 from tokenmill.scaling import wanted_workers
 from tokenmill_api.http.context import front_end
 from tokenmill_api.http.streaming import json_response
+from tokenmill_api.jobs.pools import Pool
 
 router = APIRouter(tags=["system"])
+
+_STORE_SECONDS = 1
 
 
 @router.get("/health")
@@ -34,19 +39,19 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    models = [_describe(pool.model.card) for pool in front_end(request).pools]
+    models = await asyncio.gather(*map(_describe, front_end(request).pools))
     return json_response({"object": "list", "data": models})
 
 
 @router.get("/v1/models/{model:path}")
 async def get_model(request: Request, model: str) -> Response:
-    return json_response(_describe(front_end(request).pools.named(model).model.card))
+    return json_response(await _describe(front_end(request).pools.named(model)))
 
 
 @router.get("/v1/fleet")
 async def get_fleet(request: Request) -> Response:
     """The live workers, the backlog of each model and lane, and the workers that it calls for."""
-    workers, queues, models = [], [], []
+    workers, queues, models, unserved = [], [], [], []
     for pool in front_end(request).pools:
         state = await pool.state()
         workers += state.workers
@@ -68,14 +73,30 @@ async def get_fleet(request: Request) -> Response:
             }
             for lane in state.lanes
         ]
-    return json_response({"workers": workers, "queues": queues, "models": models})
+        unserved += [
+            {
+                "model": pool.model.card.name,
+                "lane": line.lane,
+                "jobs": line.jobs,
+                "code": line.code,
+                "message": line.message,
+                "since": line.since_ms / 1000,
+            }
+            for line in state.unserved
+        ]
+    return json_response(
+        {"workers": workers, "queues": queues, "models": models, "unserved": unserved}
+    )
 
 
-def _describe(card: ModelCard) -> dict[str, Any]:
+async def _describe(pool: Pool) -> dict[str, Any]:
+    with suppress(StoreUnavailable, TimeoutError):  # the last known context will do
+        await asyncio.wait_for(pool.state(), _STORE_SECONDS)
+    card = pool.model.card
     return {
         "id": card.name,
         "object": "model",
         "created": int((card.folder / "config.json").stat().st_mtime),
         "owned_by": "tokenmill",
-        "max_model_len": card.context_length,
+        "max_model_len": pool.model.fleet_context.length,
     }

@@ -48,7 +48,7 @@ class TokenizeRequest(TemplateFields):
         name = LogprobWriter(model.card.tokenizer, tokens_as_ids=False).name
         return {
             "count": len(tokens),
-            "max_model_len": model.card.context_length,
+            "max_model_len": model.fleet_context.length,
             "tokens": tokens,
             "token_strs": [*map(name, tokens)] if self.return_token_strs else None,
         }

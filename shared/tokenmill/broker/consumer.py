@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.log import LogReader
+from tokenmill.broker.matching import Abilities, features_offered
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.events import Event, decode_event
 from tokenmill.jobs import FORMAT_VERSION, Job, Status
@@ -43,6 +44,13 @@ class Write(msgspec.Struct, array_like=True):
     """The room that the next worker must have free to claim the job."""
     is_cut_short: bool | None = None
     """Whether a choice has run into its length limit, which a webhook may tell."""
+    context_tokens: int | None = None
+    """The shortest context in which the job can go on."""
+    cause: Literal["fault", "outgrown"] | None = None
+    """A `fault` gives a job that is handed back a strike, and sends it to another worker. A job
+    that has `outgrown` this worker is handed back if a larger one can run it, and else stays."""
+    lacks: Sequence[str] = ()
+    """The features for want of which the job is handed back."""
 
 
 class Room(msgspec.Struct):
@@ -65,7 +73,7 @@ class Claim:
     priority: int
     """That of its lane, or a more urgent one if its lane was starving."""
     is_suspect: bool
-    """On its last attempt: the worker runs nothing else until it has logged a token."""
+    """On its last attempt: the worker starts nothing else until it has logged a token."""
     failed_over: bool
     """Its last worker was lost."""
 
@@ -99,14 +107,24 @@ class Consumer:
         weights: str,
         lease_seconds: float,
         capacity: Room,
+        abilities: Abilities | None = None,
     ) -> None:
+        """`fingerprint` is the exact one. By default the worker takes all that fits `capacity`."""
         self._store = store
         self._pool = pool
         self.wake_channel = pool_key(pool, Kind.WAKE, worker_id)
-        self._identity = {
-            "worker": worker_id,
+        self.weights = weights
+        self.abilities = abilities or Abilities(
+            fingerprint=fingerprint, max_model_len=capacity.tokens, features=features_offered(None)
+        )
+        identity = {
+            "id": worker_id,
             "fingerprint": fingerprint,
-            "bound_affinity": f"{fingerprint}+{weights}",
+            "weights": weights,
+            "abilities": self.abilities,
+        }
+        self._constants = {
+            "identity": msgspec.Raw(msgspec.json.encode(identity)),
             "lease_ms": math.ceil(lease_seconds * 1000),
             "capacity": capacity,
         }
@@ -119,21 +137,31 @@ class Consumer:
         report: WorkerReport | None = None,
         reconcile: bool = False,
         leaving: bool = False,
+        draining: bool = False,
+        finishing: bool = False,
     ) -> ExchangeResult:
         """Renews all of this worker's leases. `room` has an entry for each lane.
 
         With `reconcile`, its jobs that are missing from `writes` go back to the queue. With
         `leaving`, all of them do. Neither costs a job an attempt.
+
+        A worker that is `draining` keeps and claims only the jobs that the others cannot continue
+        for their weights, and is out of the fleet once it has none. It says that it is
+        `finishing` after a first such exchange has left it with some.
         """
+        if report:
+            report = msgspec.structs.replace(report, abilities=self.abilities, is_draining=draining)
         # Random, because a counter repeats when the store loses its last writes.
         lease = secrets.token_hex(8)
-        request = self._identity | {
+        request = self._constants | {
             "writes": writes,
             "room": room,
             "new_lease": lease,
             "report": msgspec.json.encode(report).decode() if report else "",
             "reconcile": reconcile,
             "leaving": leaving,
+            "draining": draining,
+            "finishing": finishing,
             "reap": self._store.settled,
         }
         gone, claims, next_expiry_ms = await self._store.run(
@@ -156,7 +184,7 @@ class Consumer:
         return log
 
     async def begin_last_attempt(self, job_id: str, lease: str) -> None:
-        """Says that a suspect now has the worker to itself. Waits out an outage."""
+        """Says that every other job on the worker is known to be sound. Waits out an outage."""
         await _patiently(partial(self._store.run, "begin_last_attempt", self._pool, job_id, lease))
 
 

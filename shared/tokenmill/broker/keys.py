@@ -25,6 +25,10 @@ class Kind(StrEnum):
     """`:<affinity>:<lane>:<tenant>`, a sorted set of a tenant's waiting jobs, by submission."""
     TURNS = "turns"
     """`:<affinity>:<lane>`, a sorted set of the tenants with a line, by their last turn."""
+    LINES = "lines"
+    """`:<lane>`, a hash: each affinity that has a line, and the fingerprint of its jobs."""
+    UNSERVED = "unserved"
+    """A hash: for each `<lane>:<affinity>` that no live worker can run, why and since when."""
     PASSED_OVER = "passed-over"
     """A hash: for each lane, how many claims in a row went to more urgent ones."""
     DEADLINES = "deadlines"
@@ -46,7 +50,9 @@ class Kind(StrEnum):
     ROOM = "room"
     """A sorted set of workers, by their free places."""
     WAKE = "wake"
-    """`:<worker>`, the channel on which a worker hears of new jobs."""
+    """`:<worker>`, the channel on which a worker hears of new jobs.
+
+    A message with a job's id says that the job, in which it had a fault, has completed."""
     HOOKED = "hooked"
     """A sorted set of the tenants that have a webhook, by when a process last said so."""
     OUTBOX = "outbox"

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,9 +10,10 @@ import msgspec
 from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.log import LogReader
+from tokenmill.broker.matching import context_needed, features_needed
 from tokenmill.broker.store import Store
 from tokenmill.events import Event
-from tokenmill.jobs import FORMAT_VERSION, Announcement, Job, Lane, Status, pool_of
+from tokenmill.jobs import Announcement, Job, Lane, Status, pool_of
 
 _SWEEP_LIMIT = 256
 # A script holds up every other client, so many jobs go in several.
@@ -86,6 +87,7 @@ class JobState(msgspec.Struct, frozen=True, kw_only=True):
     worker: str | None = None
     error_code: str = ""
     error_message: str = ""
+    affinity: str = ""
 
 
 _STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]
@@ -108,8 +110,12 @@ class Collection:
 class Producer:
     """For one pool."""
 
-    def __init__(self, store: Store, pool: str) -> None:
+    def __init__(
+        self, store: Store, pool: str, exact_fingerprints: Mapping[str, str] | None = None
+    ) -> None:
+        """`exact_fingerprints` has, for a job's fingerprint, the one that release 1 goes by."""
         self._store = store
+        self._exact_fingerprints = exact_fingerprints or {}
         self.pool = pool
 
     async def submit(self, job: Job, terms: Terms) -> bool:
@@ -184,7 +190,7 @@ class Producer:
         await self._store.run("cancel", self.pool, job_id, 1)
 
     async def sweep(self) -> None:
-        """Expires overdue jobs, requeues lost workers' jobs and forgets those past retention."""
+        """Deals with lost workers, and with jobs that are overdue, unserved or past retention."""
         more = True
         while more:
             reap = int(self._store.settled)
@@ -195,12 +201,15 @@ class Producer:
         if pool_of(job.id) != self.pool:
             raise ValueError(f"{job.id} does not belong to pool {self.pool}")
         footprint = Footprint.of(job)
+        exact_fingerprint = self._exact_fingerprints.get(job.fingerprint) or job.fingerprint
         described = {
-            "version": FORMAT_VERSION,
+            "version": job.version,
             "id": job.id,
             "lane": job.lane,
             "tenant": job.tenant,
             "fingerprint": job.fingerprint,
+            "affinity": ";".join([exact_fingerprint, *features_needed(job)]),
+            "context_tokens": context_needed(job),
             "choices": job.num_choices,
             "least_tokens": footprint.least_tokens,
             "most_tokens": footprint.most_tokens,

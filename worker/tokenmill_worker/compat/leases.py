@@ -64,6 +64,15 @@ class Lease(JobLease):
         self.is_stopping |= state is LeaseState.STOPPING
         self.has_stopped |= state is LeaseState.STOPPED
 
+    @property  # type: ignore[misc]
+    def shared_tokens(self) -> int:
+        """Release 1 takes a prefix that was cached for shared."""
+        return self.cached_tokens
+
+    @shared_tokens.setter
+    def shared_tokens(self, _: int) -> None:
+        pass
+
     def replay(self, log: Sequence[Event]) -> None:
         super().replay(log)
         self.progress_at_claim = self.generated_tokens + self.finished_choices

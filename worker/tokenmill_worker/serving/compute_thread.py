@@ -26,6 +26,9 @@ class EngineLoop:
         """Called on the compute thread after every step. It must not block."""
         self.busy_since: float | None = None
         """When the step in hand began, on the monotonic clock. None while there is no work."""
+        self.cache_use: tuple[Sequence[JobLease], int] = ((), 0)
+        """After the last step: the jobs in the engine, and the KV cache that they took together.
+        It stays empty for an engine that does not count its free blocks."""
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._leases: dict[str, JobLease] = {}
         self._is_stopped = False
@@ -64,6 +67,8 @@ class EngineLoop:
         for lease, event in events:
             if isinstance(event, Ended):
                 del self._leases[lease.job.id]
+        if (free := self.engine.stats.free_tokens) is not None:
+            self.cache_use = (tuple(self._leases.values()), self.engine.capacity.tokens - free)
         self.deliver(events)
 
     def _change(

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from tokenmill.broker.consumer import Consumer, ExchangeResult, Room
 from tokenmill.broker.fleet import WorkerReport
@@ -24,6 +25,9 @@ _HAND_BACK_SECONDS = 5.0
 # In a step this long a worker claims nothing: it may be hung, and a job is better off waiting.
 _LONG_STEP_SECONDS = 1.0
 
+_HANDED_BACK = "left the fleet and handed back %d jobs"
+_NOT_HANDED_BACK = "could not hand jobs back; they move on when their leases run out"
+
 
 class Exchanger:
     """Lives on an event loop of its own thread. It is the listener on the worker's wake channel."""
@@ -36,6 +40,7 @@ class Exchanger:
         lease_seconds: float,
         report: Callable[[int], WorkerReport],
         observer: Observer,
+        finish_seconds: float = 0.0,
     ) -> None:
         """`report` is given the number of jobs held."""
         self._consumer = consumer
@@ -46,15 +51,22 @@ class Exchanger:
         self._wanted = asyncio.Event()
         self._held_jobs = HeldJobs(consumer, engine_loop, observer, self._wanted.set)
         self._next_heartbeat = -math.inf
-        self._is_leaving = False
+        self._finish_seconds = finish_seconds
+        self._is_leaving = self._is_finishing = self._is_hurried = False
+
+    @property
+    def sickness(self) -> str | None:
+        """Why `run` has returned, if it was not asked to."""
+        return self._held_jobs.health.sickness
 
     def on_step(self, events: StepEvents) -> None:
-        for lease, event in events:
-            lease.record(event)
+        self._held_jobs.record(events)
         self._observer.on_step(events)
         self._wanted.set()
 
     def on_message(self, message: bytes) -> None:
+        if message:
+            self._held_jobs.health.on_completed_elsewhere(message.decode())
         self._wanted.set()
 
     def on_subscribed(self) -> None:
@@ -63,29 +75,38 @@ class Exchanger:
     def on_tick(self) -> None:
         pass
 
-    def leave(self) -> None:
-        """Makes `run` write what it has, hand every job back and return."""
+    def leave(self, *, at_once: bool = False) -> None:
+        """Makes `run` write what it has, hand its jobs back and return.
+
+        Unless `at_once`, it first finishes those that the others cannot continue for their weights.
+        """
         self._is_leaving = True
+        self._is_hurried |= at_once or not self._finish_seconds
         self._wanted.set()
 
     async def run(self) -> None:
+        await self._exchange_until(lambda: self._is_leaving)
+        if self._is_hurried or self.sickness or await self._drain():
+            await self._hand_everything_back()
+
+    async def _exchange_until(self, is_done: Callable[[], bool], *, draining: bool = False) -> None:
         loop = asyncio.get_running_loop()
-        while not self._is_leaving:
+        while not (is_done() or self.sickness):
             self._wanted.clear()
             try:
-                reply = await self._exchange()
+                reply = await self._exchange(draining)
             except StoreUnavailable:
                 # A heartbeat also finds any claims that were in the reply that was lost.
                 self._next_heartbeat = -math.inf
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            wait = min(self._next_heartbeat - time.monotonic(), reply.next_expiry_seconds)
-            timer = loop.call_later(max(wait, _SHORTEST_WAIT_SECONDS), self._wanted.set)
-            await self._wanted.wait()
-            timer.cancel()
-        await self._hand_everything_back()
+            if not is_done():
+                wait = min(self._next_heartbeat - time.monotonic(), reply.next_expiry_seconds)
+                timer = loop.call_later(max(wait, _SHORTEST_WAIT_SECONDS), self._wanted.set)
+                await self._wanted.wait()
+                timer.cancel()
 
-    async def _exchange(self) -> ExchangeResult:
+    async def _exchange(self, draining: bool) -> ExchangeResult:
         is_heartbeat = time.monotonic() >= self._next_heartbeat
         is_stuck = self._engine_loop.busy_seconds > _LONG_STEP_SECONDS
         writes = self._held_jobs.writes()
@@ -94,12 +115,36 @@ class Exchanger:
             [Room(0, 0) for _ in Lane] if is_stuck else self._held_jobs.room(),
             report=self._report(self._held_jobs.num_running) if is_heartbeat else None,
             reconcile=is_heartbeat,
+            draining=draining,
+            finishing=self._is_finishing,
         )
         self._held_jobs.apply(writes, reply)
+        self._is_finishing = draining
         if is_heartbeat:
             self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
             self._held_jobs.shed_overgrown()
+            self._held_jobs.health.probe_if_in_doubt()
         return reply
+
+    async def _drain(self) -> bool:
+        """Whether jobs are left to hand back, to a store that answers."""
+        held, count = self._held_jobs, self._held_jobs.num_running
+        exchange_until = partial(self._exchange_until, draining=True)
+        self._next_heartbeat = -math.inf
+        try:
+            await asyncio.wait_for(exchange_until(lambda: self._is_finishing), _HAND_BACK_SECONDS)
+        except TimeoutError:
+            logger.warning(_NOT_HANDED_BACK)
+            return False
+        if held.is_empty:
+            logger.info(_HANDED_BACK, count)
+            return False
+        message = "finishing %d jobs that need these weights, for up to %g s (--finish-seconds)"
+        logger.info(message, held.num_running, self._finish_seconds)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._finish_seconds):
+                await exchange_until(lambda: held.is_empty or self._is_hurried)
+        return True
 
     async def _hand_everything_back(self) -> None:
         writes, count = self._held_jobs.writes(), self._held_jobs.num_running
@@ -108,7 +153,7 @@ class Exchanger:
                 while True:
                     with suppress(StoreUnavailable):
                         await self._consumer.exchange(writes, [], leaving=True)
-                        logger.info("left the fleet and handed back %d jobs", count)
+                        logger.info(_HANDED_BACK, count)
                         return
                     await asyncio.sleep(_RETRY_SECONDS)
-        logger.warning("could not hand jobs back; they move on when their leases run out")
+        logger.warning(_NOT_HANDED_BACK)

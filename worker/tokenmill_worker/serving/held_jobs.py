@@ -9,11 +9,12 @@ from typing import Any
 from tokenmill.broker.consumer import Claim, Consumer, ExchangeResult, Room, Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
-from tokenmill.jobs import Status
-from tokenmill_worker.serving.compute_thread import EngineLoop
+from tokenmill.jobs import Lane, Status
+from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
+from tokenmill_worker.serving.health import Health, may_be_the_workers
 from tokenmill_worker.serving.leases import JobLease, LeaseState
 from tokenmill_worker.serving.observer import Observer
-from tokenmill_worker.serving.room import displaced, free_room, is_discounted
+from tokenmill_worker.serving.room import credit_sharing, displaced, free_room, is_discounted
 
 logger = logging.getLogger(__name__)
 
@@ -34,38 +35,77 @@ class HeldJobs:
     ) -> None:
         """`on_change` is called when there is something new to tell the store."""
         self._consumer = consumer
+        self._abilities = consumer.abilities
         self._engine_loop = engine_loop
         self._capacity = engine_loop.engine.capacity
         self._observer = observer
         self._on_change = on_change
         self._leases: dict[str, JobLease] = {}
         self._refusals: dict[str, Write] = {}
+        self.health = Health(engine_loop, self._on_probed)
+        self._has_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def num_running(self) -> int:
         return sum(not lease.ending for lease in self._leases.values())
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._leases or self._refusals)
+
     def writes(self) -> list[Write]:
         return [*(lease.to_write() for lease in self._leases.values()), *self._refusals.values()]
 
     def room(self) -> list[Room]:
+        if self.health.is_in_doubt:
+            return [Room(0, 0) for _ in Lane]
+        credit_sharing(*self._engine_loop.cache_use)
         return free_room(self._leases.values(), self._capacity)
+
+    def record(self, events: StepEvents) -> None:
+        for lease, event in events:
+            if not isinstance(event, Ended):
+                lease.record(event)
+            elif lease is self.health.probe:
+                self.health.on_probe_ended(event)
+            elif may_be_the_workers(event):
+                self.health.on_fault(lease.job.id, event)
+                lease.fault = event
+                if lease.state is not LeaseState.ISOLATED:  # which waits for the probe
+                    lease.advance(LeaseState.STOPPED)
+            else:
+                lease.record(event)
+                if event.status is Status.COMPLETED:
+                    self.health.on_completed()
+        self._has_changed.set()
 
     def apply(self, writes: list[Write], reply: ExchangeResult) -> None:
         """Takes in the store's reply to `writes`."""
+        if reply.gone:
+            self._drop(reply.gone)
         for write in writes:
             if lease := self._leases.get(write.job_id):
                 lease.confirm(write)
-        if reply.gone:
-            self._drop(reply.gone)
+                if write.cause == "outgrown":  # and no worker is larger
+                    lease.log_withheld()
+                    self._on_change()
         if reply.claims:
             self._take(reply.claims)
+        self._has_changed.set()
 
     def shed_overgrown(self) -> None:
         """Hands back what no longer fits as output grows, so that another worker can run it."""
         if self._engine_loop.engine.stats.waiting_sequences:
             self._make_way(displaced(self._leases.values(), self._capacity))
+
+    def _on_probed(self, has_passed: bool) -> None:
+        """A fault on a job's last attempt is the request's only if the worker is sound."""
+        for lease in self._leases.values():
+            if lease.fault and lease.state is LeaseState.ISOLATED:
+                if has_passed:
+                    lease.ending = lease.fault
+                lease.advance(LeaseState.ENDED if has_passed else LeaseState.STOPPED)
 
     def _drop(self, job_ids: list[str]) -> None:
         for job_id in job_ids:
@@ -86,7 +126,8 @@ class HeldJobs:
                 continue
             state = LeaseState.ISOLATED if claim.is_suspect else LeaseState.RUNNING
             lease = JobLease(job, claim.lease, claim.priority, Footprint.of(job), state)
-            lease.logged = claim.log_length
+            lease.logged, lease.weights = claim.log_length, self._consumer.weights
+            lease.max_model_len = self._abilities.max_model_len
             self._leases[job.id] = lease
             if len(log) == claim.log_length:
                 lease.replay(log)
@@ -95,6 +136,8 @@ class HeldJobs:
             self._observer.on_claim(lease, failed_over=claim.failed_over)
             if claim.failed_over:
                 logger.info("job %s continues from entry %d of its log", job.id, lease.logged)
+            if self._declines(lease):
+                continue
             if len(log) < claim.log_length or claim.is_suspect:
                 self._spawn(self._start_later(lease, log))
             else:
@@ -103,11 +146,23 @@ class HeldJobs:
         most_urgent = min(claim.priority for claim in claims)
         self._make_way(displaced(self._leases.values(), self._capacity, most_urgent))
 
+    def _declines(self, lease: JobLease) -> bool:
+        """Hands back a job that it cannot run, whose needs release 1 did not state."""
+        lease.lacks = self._abilities.lacks(lease.job)
+        if not lease.lacks and lease.context_tokens <= self._abilities.max_model_len:
+            return False
+        lease.advance(LeaseState.STOPPED)
+        self._on_change()
+        return True
+
     def _refuse(self, claim: Claim, error: ValueError) -> None:
+        """Another worker may be able to read the job, unless this was its last attempt."""
         logger.error("job %s cannot be read: %s", claim.job_id, error)
-        refusal = Write(claim.job_id, claim.lease, 0, [], 0, 0, _unreadable(error))
+        refusal = Write(claim.job_id, claim.lease, 0, [], 0, 0, hands_back=True, cause="fault")
+        if claim.is_suspect:
+            refusal.ending = _unreadable(error)
+            self._observer.on_refusal()
         self._refusals[claim.job_id] = refusal
-        self._observer.on_refusal()
         self._on_change()
 
     async def _start_later(self, lease: JobLease, log: list[Event]) -> None:
@@ -122,11 +177,29 @@ class HeldJobs:
                 lease.advance(LeaseState.STOPPED)  # it is no longer as it was claimed
                 return
             lease.replay(log)
+            if self._declines(lease):
+                return
         if lease.state is LeaseState.ISOLATED:
-            await self._stop([other for other in self._leases.values() if other is not lease])
+            await self._isolate(lease)
             await self._consumer.begin_last_attempt(lease.job.id, lease.token)
         if self._leases.get(lease.job.id) is lease and lease.takes_room:
             self._engine_loop.change([], [(lease, log)])
+
+    async def _isolate(self, suspect: JobLease) -> None:
+        """Leaves a suspect as the only job that has yet to get a token here, and so to be blamed.
+
+        It waits for those of a higher lane, and displaces the rest.
+        """
+
+        def unproven() -> list[JobLease]:
+            others = (each for each in self._leases.values() if each is not suspect)
+            return [each for each in others if not (each.has_progressed or each.ending)]
+
+        while any(each.job.lane.priority < suspect.job.lane.priority for each in unproven()):
+            self._has_changed.clear()
+            await self._has_changed.wait()
+        if self._leases.get(suspect.job.id) is suspect:
+            await self._stop(unproven())
 
     def _make_way(self, leases: list[JobLease]) -> None:
         if leases:

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
+import msgspec
+
 from tokenmill.broker.consumer import Write
 from tokenmill.broker.footprint import Footprint
+from tokenmill.broker.matching import context_needed
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token, encode_event
 from tokenmill.jobs import Job
 
@@ -14,7 +17,7 @@ class LeaseState(IntEnum):
     """A lease may skip states, but never goes back."""
 
     ISOLATED = auto()
-    """Its job is on its last attempt, and has the worker to itself until it logs a token."""
+    """Its job is on its last attempt, and no other starts until it logs a token."""
     RUNNING = auto()
     STOPPING = auto()
     """The engine has been told to let go of the job, and may still be inside a step with it."""
@@ -43,6 +46,27 @@ class JobLease:
     cached_tokens: int = 0
     is_cut_short: bool = False
     """A choice has run into its length limit."""
+    weights: str = field(default="", init=False)
+    """This worker's, to be named in the log unless they are the last that it names."""
+    max_model_len: int | None = field(default=None, init=False)
+    """This worker's."""
+    shared_tokens: int = field(default=0, init=False)
+    """Of its KV cache, what other running jobs hold too."""
+    has_progressed: bool = field(default=False, init=False)
+    """It has logged a token or finished a choice in this tenure."""
+    fault: Ended | None = field(default=None, init=False)
+    """A failure that may be the worker's, and so is not yet the job's ending."""
+    lacks: Sequence[str] = field(default=(), init=False)
+    """The features for want of which the worker declines the job."""
+    withheld: list[Event] = field(default_factory=list, init=False)
+    """From the token that fills this worker's context on. A larger worker would not end the choice
+    there, so these are logged only once the store has said that there is none."""
+    _named_weights: str = field(default="", init=False)
+    _output_lengths: dict[int, int] = field(default_factory=dict, init=False)  # of open choices
+    _first_context: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self._first_context = context_needed(self.job)
 
     def advance(self, state: LeaseState) -> None:
         """Does nothing to a lease that is already further on."""
@@ -54,14 +78,10 @@ class JobLease:
         self.logged = len(log)
 
     def record(self, event: Event) -> None:
-        if isinstance(event, Ended):
-            self.ending = event
-            self.advance(LeaseState.ENDED)
-            return
-        self._count(event)
-        self.unconfirmed.append(encode_event(event).decode())
-        if self.state is LeaseState.ISOLATED and not isinstance(event, Prefilled):
-            self.advance(LeaseState.RUNNING)
+        if self.withheld or (type(event) is Token and self._is_cut_off_by(event)):
+            self.withheld.append(event)
+        else:
+            self._log(event)
 
     def to_write(self) -> Write:
         ending = self.ending
@@ -76,7 +96,15 @@ class JobLease:
             hands_back=self.state is LeaseState.STOPPED,
             needed_tokens=self.needed_tokens,
             is_cut_short=self.is_cut_short,
+            context_tokens=self.context_tokens,
+            cause="fault" if self.fault else "outgrown" if self.withheld else None,
+            lacks=self.lacks,
         )
+
+    def log_withheld(self) -> None:
+        events, self.withheld = self.withheld, []
+        for event in events:
+            self._log(event)
 
     def confirm(self, write: Write) -> None:
         self.logged += len(write.events)
@@ -92,11 +120,44 @@ class JobLease:
         grown = min(self.generated_tokens // self.job.num_choices, self.footprint.growth_tokens)
         return self.footprint.least_tokens + grown
 
+    @property
+    def longest_sequence(self) -> int:
+        """The tokens of the longest choice that has begun and not finished, with its prompt's."""
+        prompts, n, outputs = self.job.prompts, self.job.params.n, self._output_lengths.items()
+        return max((len(prompts[choice // n]) + count for choice, count in outputs), default=0)
+
+    @property
+    def context_tokens(self) -> int:
+        """The shortest context in which every choice can go on."""
+        return max(self._first_context, self.longest_sequence + 1)
+
+    def _is_cut_off_by(self, token: Token) -> bool:
+        params, count = self.job.params, self._output_lengths.get(token.choice, 0) + 1
+        length = len(self.job.prompts[token.choice // params.n]) + count
+        return length == self.max_model_len and count < params.max_tokens
+
+    def _log(self, event: Event) -> None:
+        if isinstance(event, Ended):
+            self.ending = event
+            self.advance(LeaseState.ENDED)
+            return
+        if self.weights and self.weights != self._named_weights and not isinstance(event, Finished):
+            event = msgspec.structs.replace(event, weights=self.weights)
+        self._count(event)
+        self.unconfirmed.append(encode_event(event).decode())
+        if not self.has_progressed and not isinstance(event, Prefilled):
+            self.has_progressed = True
+            self.advance(LeaseState.RUNNING)
+
     def _count(self, event: Event) -> None:
         if isinstance(event, Token):
             self.generated_tokens += 1
+            self._output_lengths[event.choice] = self._output_lengths.get(event.choice, 0) + 1
+            self._named_weights = event.weights or self._named_weights
         elif isinstance(event, Finished):
             self.finished_choices += 1
             self.is_cut_short |= event.reason == "length"
+            self._output_lengths.pop(event.choice, None)
         elif isinstance(event, Prefilled):
             self.cached_tokens = event.cached_tokens
+            self._named_weights = event.weights or self._named_weights

@@ -9,6 +9,7 @@ import msgspec
 
 from tokenmill import __version__
 from tokenmill.broker.fleet import WorkerReport
+from tokenmill.broker.matching import Abilities, features_offered
 from tokenmill.catalog import ModelCard
 from tokenmill_worker.interface import Engine
 
@@ -16,14 +17,22 @@ _SHORTEST_RATE_SECONDS = 0.9
 
 
 class Reporter:
-    def __init__(self, card: ModelCard, engine: Engine, *, weights: str, device: str) -> None:
+    def __init__(
+        self,
+        card: ModelCard,
+        engine: Engine,
+        *,
+        weights: str,
+        device: str,
+        continues_across_weights: bool = False,
+    ) -> None:
         self._engine = engine
         host = socket.gethostname()
         self.identity = WorkerReport(
             # A restarted container may have the same host name and process id.
             id=f"{host}-{os.getpid()}-{secrets.token_hex(3)}",
             model=card.name,
-            fingerprint=card.fingerprint,
+            fingerprint=card.exact_fingerprint or card.fingerprint,
             weights=weights,
             host=host,
             pid=os.getpid(),
@@ -32,6 +41,12 @@ class Reporter:
             started_at=time.time(),
             max_batch=engine.capacity.sequences,
             kv_cache_tokens=engine.capacity.tokens,
+            abilities=Abilities(
+                fingerprint=card.fingerprint,
+                max_model_len=min(engine.capacity.max_model_len, card.context_length),
+                features=features_offered(engine.capacity.plugins),
+                continues_across_weights=continues_across_weights,
+            ),
         )
         self._tokens_per_second = 0.0
         self._measured = (time.monotonic(), engine.stats.generated_tokens)

@@ -19,15 +19,34 @@ class Share(NamedTuple):
     tokens: int
 
 
+def credit_sharing(leases: Iterable[JobLease], used_tokens: int) -> None:
+    """Gives the jobs in the engine, oldest claim first, their `shared_tokens`.
+
+    What they share is what they would take apart, less what the engine really uses. It goes first
+    to those that found a prefix cached, and of these to the first that would have to make way.
+    """
+    lengths = {each: each.longest_sequence for each in leases if each.takes_room}
+    # Before its first token a job counts in `used_tokens` with a prompt.
+    lengths = {each: length or min(map(len, each.job.prompts)) for each, length in lengths.items()}
+    left = max(sum(lengths.values()) - used_tokens, 0)
+    in_order = sorted(lengths, key=lambda each: each.priority)[::-1]
+    for lease in in_order:
+        lease.shared_tokens = min(left, lease.cached_tokens, lengths[lease])
+        left -= lease.shared_tokens
+    for lease in in_order if left else ():
+        more = min(left, lengths[lease] - lease.shared_tokens)
+        lease.shared_tokens, left = lease.shared_tokens + more, left - more
+
+
 def least_tokens(lease: JobLease) -> int:
-    """What has to be free for the job to run. A prefix that was cached is most likely shared."""
-    return max(lease.needed_tokens - lease.cached_tokens, 0)
+    """What has to be free for the job to run."""
+    return max(lease.needed_tokens - lease.shared_tokens, 0)
 
 
 def share_of(lease: JobLease, capacity: Capacity) -> Share:
     """Choices are admitted gradually, so a job counts for its least, or half a worker at most."""
     choices = lease.job.num_choices - lease.finished_choices
-    most_tokens = min(lease.footprint.most_tokens, capacity.tokens // 2) - lease.cached_tokens
+    most_tokens = min(lease.footprint.most_tokens, capacity.tokens // 2) - lease.shared_tokens
     return Share(
         min(choices, math.ceil(capacity.sequences / 2)), max(least_tokens(lease), most_tokens)
     )

@@ -42,6 +42,7 @@ class WorkerService:
         lease_seconds: float,
         stall_seconds: float,
         summary_seconds: float,
+        finish_seconds: float = 0.0,
     ) -> None:
         self._engine_loop = EngineLoop(engine)
         self._reporter = reporter
@@ -51,13 +52,15 @@ class WorkerService:
         self._lease_seconds = lease_seconds
         self._stall_seconds = stall_seconds
         self._summary_seconds = summary_seconds
+        self._finish_seconds = finish_seconds
         self._engine_has_stopped = threading.Event()
 
     def run(self) -> None:
         """Serves until SIGTERM or SIGINT. Call it on the main thread.
 
         If the engine breaks or hangs, the process exits without handing its jobs back. The leases
-        then run out, which is what counts an attempt against a job that kills its workers.
+        then run out, which is what counts an attempt against a job that kills its workers. A sick
+        worker hands them back first.
         """
         with _stop_signals() as signals:
             talker = threading.Thread(target=self._talk, args=(signals,), name="store")
@@ -90,6 +93,7 @@ class WorkerService:
                 lease_seconds=self._lease_seconds,
                 report=self._reporter.report,
                 observer=self._observer,
+                finish_seconds=self._finish_seconds,
             )
 
             def deliver(events: StepEvents) -> None:
@@ -99,13 +103,19 @@ class WorkerService:
             self._engine_loop.deliver = deliver
             subscriber = Subscriber(store, self._pool)
             subscriber.add(consumer.wake_channel, exchanger)
-            stop = tasks.create_task(loop.sock_recv(signals, 1))
-            stop.add_done_callback(lambda _: exchanger.leave())
-            duties = (subscriber.run(), self._watch_engine(), self._observe(store))
+            duties = (
+                subscriber.run(),
+                _obey(signals, exchanger),
+                self._watch_engine(),
+                self._observe(store),
+            )
             others = [tasks.create_task(duty) for duty in duties]
             await exchanger.run()
             for task in others:
                 task.cancel()
+        if exchanger.sickness:
+            logger.error("this worker has left the fleet, since %s", exchanger.sickness)
+            _exit_now(1)
 
     def _create_consumer(self, store: Store) -> Consumer:
         identity, capacity = self._reporter.identity, self._engine_loop.engine.capacity
@@ -117,6 +127,7 @@ class WorkerService:
             weights=identity.weights,
             lease_seconds=self._lease_seconds,
             capacity=Room(capacity.sequences, capacity.tokens),
+            abilities=identity.abilities,
         )
 
     async def _observe(self, store: Store) -> None:
@@ -135,6 +146,16 @@ class WorkerService:
             stalled_seconds = stalled_seconds + _WATCH_SECONDS if is_stalled else 0.0
         logger.error("a step has hung for %g s (--stall-seconds); exiting", self._stall_seconds)
         _exit_now(1)
+
+
+async def _obey(signals: socket.socket, exchanger: Exchanger) -> None:
+    """A second Ctrl-C does not wait for jobs to finish. A platform may well repeat its SIGTERM."""
+    loop = asyncio.get_running_loop()
+    await loop.sock_recv(signals, 1)
+    exchanger.leave()
+    while (await loop.sock_recv(signals, 1))[0] != signal.SIGINT:
+        pass
+    exchanger.leave(at_once=True)
 
 
 @contextmanager

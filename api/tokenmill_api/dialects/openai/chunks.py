@@ -28,7 +28,7 @@ class ChunkRenderer(TokenRenderer):
 
     def _start(self) -> None:
         super()._start()
-        self._head = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
+        self._head = self._chunk_head()
         self._tail = b'],"usage":null}\n\n' if self._view.include_usage else b"]}\n\n"
         self._is_text_enough = not (
             self._job.params.logprobs is not None
@@ -40,6 +40,13 @@ class ChunkRenderer(TokenRenderer):
     @abstractmethod
     def _abandon(self) -> list[bytes]:
         """Releases what unfinished choices hold back."""
+
+    def _name_weights(self, weights: str) -> None:
+        super()._name_weights(weights)
+        self._head = self._chunk_head()
+
+    def _chunk_head(self) -> bytes:
+        return b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
 
     def _ended(self, event: Ended) -> list[bytes]:
         frames = self._abandon()
@@ -70,7 +77,8 @@ class ChunkRenderer(TokenRenderer):
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         job = self._job
-        return {"id": self.id, "object": kind, "created": int(job.created_at), "model": job.model}
+        about = {"id": self.id, "object": kind, "created": int(job.created_at), "model": job.model}
+        return about | self._system_fingerprint
 
     def _usage(self) -> dict[str, Any]:
         return self._spell_usage(self.usage())

@@ -62,6 +62,7 @@ class ResponseRenderer(TokenRenderer):
             "created_at": int(job.created_at),
             "completed_at": ending.at_ms // 1000 if ending and outcome == "completed" else None,
             "model": job.model,
+            **self._system_fingerprint,
             "status": outcome,
             "error": _error(ending) if ending and outcome == "failed" else None,
             "incomplete_details": shortfall,

@@ -6,6 +6,15 @@ function format_1.needed_tokens(job)
   return read_job(job.id, 'least_tokens').least_tokens + job.generated_tokens / job.choices
 end
 
+-- No more than the job really needs. A worker that then finds it too long hands it back.
+function format_1.context_tokens(job)
+  return read_job(job.id, 'least_tokens').least_tokens - 128
+end
+
+function format_1.abilities(report)
+  return {features = {}, max_model_len = report.kv_cache_tokens}
+end
+
 function format_1.is_cut_short(job)
   local last = redis.call('XREVRANGE', key('log', job.id), '+', '-', 'COUNT', 1)[1]
   return last and string.find(last[2][2], '["f",0,"length"', 9, true)

@@ -1,47 +1,14 @@
 -- The steps of a job's life. A job changes state through these and in no other way.
 -- include outbox
 -- include format_1
+-- include matching
+-- include lines
 
 local function create_queues()
   for _, lane in ipairs(LANES) do
     if redis.call('EXISTS', key('queue', lane)) == 0 then
       redis.call('XGROUP', 'CREATE', key('queue', lane), GROUP, '0', 'MKSTREAM')
     end
-  end
-end
-
--- Wakes only the worker with the most room, so that a job costs the same in any size of fleet.
-local function wake_worker()
-  while true do
-    local worker = redis.call('ZREVRANGE', key('room'), 0, 0)[1]
-    if not worker then return end
-    if redis.call('SPUBLISH', key('wake', worker), '') > 0 then
-      redis.call('ZINCRBY', key('room'), -1, worker)
-      return
-    end
-    redis.call('ZREM', key('room'), worker)
-  end
-end
-
-local function join_line(id)
-  local job = read_job(id, 'affinity', 'lane', 'tenant', 'order')
-  redis.call('ZADD', key('line', job.affinity, job.lane, job.tenant), job.order, id)
-  redis.call('ZADD', key('turns', job.affinity, job.lane), 'NX', now_us, job.tenant)
-  redis.call('ZADD', key('waiting', job.lane), now_ms, id)
-  redis.call('HSET', key('job', id), 'status', 'queued')
-  wake_worker()
-end
-
--- `job` holds id, affinity, lane and tenant.
-local function leave_line(job)
-  local line = key('line', job.affinity, job.lane, job.tenant)
-  redis.call('ZREM', line, job.id)
-  if redis.call('EXISTS', line) == 0 then
-    redis.call('ZREM', key('turns', job.affinity, job.lane), job.tenant)
-  end
-  redis.call('ZREM', key('waiting', job.lane), job.id)
-  if redis.call('EXISTS', key('waiting', job.lane)) == 0 then
-    redis.call('HDEL', key('passed-over'), job.lane)
   end
 end
 
@@ -77,12 +44,19 @@ local function announce_ending(job, status, is_cut_short)
   announce(job.tenant, job.announced_as .. '.' .. outcome, words.id_prefix .. string.sub(job.id, 5))
 end
 
+-- A job that completes was sound, so the faults that others had in it were their own.
+local function tell_faulty_workers(job)
+  for worker in string.gmatch(job.affinity, ';not=([^;]*)') do
+    if worker ~= job.worker then redis.call('SPUBLISH', key('wake', worker), job.id) end
+  end
+end
+
 -- The only ending: it revokes the lease, appends the last event, leaves the queue and writes the
 -- webhook's event.
 local function end_job(id, status, code, message, is_cut_short)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms', 'announced_as', 'announcement')
+    'retention_ms', 'announced_as', 'announcement', 'worker')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
@@ -91,6 +65,7 @@ local function end_job(id, status, code, message, is_cut_short)
   redis.call('HDEL', key('job', id), 'lease')
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
+  if status == 'completed' then tell_faulty_workers(job) end
   if job.announced_as then announce_ending(job, status, is_cut_short) end
   append(job, cjson.encode({'e', status, code, message, now_ms}))
   redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
@@ -129,24 +104,24 @@ end
 -- Removes a worker, after passing each of its jobs to `release`.
 local function remove_worker(worker, release)
   redis.call('ZREM', key('room'), worker)
+  forget_worker(worker)
   for _, id in ipairs(jobs_of(worker, {})) do release(id) end
   for _, lane in ipairs(LANES) do
     redis.call('XGROUP', 'DELCONSUMER', key('queue', lane), GROUP, worker)
   end
   redis.call('ZREM', key('heartbeats'), worker)
-  redis.call('HDEL', key('workers'), worker)
 end
 
 -- A lost worker counts against a job only if the job made no progress with it. A suspect is also
--- excused until it has had the worker to itself.
+-- excused until every other job on the worker has shown that it is sound.
 local function recover(id)
   local job = read_job(id, 'progressed', 'excused', 'max_attempts')
   local is_blamed = job.progressed == '0' and job.excused == '0'
   local strikes = redis.call('HINCRBY', key('job', id), 'strikes', is_blamed and 1 or 0)
   redis.call('HINCRBY', key('job', id), 'failovers', 1)
   if strikes < tonumber(job.max_attempts) then return hand_back(id) end
-  end_job(id, 'failed', 'attempts_exhausted',
-    strikes .. ' workers in a row died or hung while running this job, the last with no other.')
+  end_job(id, 'failed', 'attempts_exhausted', strikes .. ' workers in a row died, hung or had a '
+    .. 'fault in this job before it got a token. On the last, it was the only such job.')
 end
 
 local function reap_silent_workers()

@@ -21,14 +21,6 @@ local function read_job(id, ...)
   return job
 end
 
-local function worker_reports()
-  local reports = {}
-  for i, report in ipairs(redis.call('HVALS', key('workers'))) do
-    reports[i] = cjson.decode(report)
-  end
-  return reports
-end
-
 -- A whole log without its marks, or nothing if reading it would hold up the store's other clients.
 local function read_short_log(id, length)
   local log = {}

@@ -1,15 +1,30 @@
 #!lua flags=no-writes
--- Returns: the live workers' reports, and for each lane its name, its unfinished jobs, its
--- waiting jobs and the longest wait in milliseconds.
+-- Returns: the live workers' reports; for each lane its name, its unfinished jobs, its waiting
+-- jobs, the longest wait in milliseconds, and the longest at the head of a line that is served;
+-- and the lines that are not.
 -- include pool
+-- include format_1
+-- include matching
+-- include lines
 
-local workers, lanes = {}, {}
+local function served_since(lane)
+  local since = now_ms
+  for affinity, needs in pairs(read_lines(lane)) do
+    local is_served = redis.call('HEXISTS', key('unserved'), lane .. ':' .. affinity) == 0
+    local head = is_served and head_of({needs}, lane)
+    since = math.min(since, head and redis.call('ZSCORE', key('waiting', lane), head.id) or since)
+  end
+  return since
+end
+
+local workers, lanes, unserved = {}, {}, redis.call('HVALS', key('unserved'))
 for _, worker in ipairs(redis.call('ZRANGE', key('heartbeats'), now_ms, '+inf', 'BYSCORE')) do
   workers[#workers + 1] = redis.call('HGET', key('workers'), worker) or nil
 end
 for i, lane in ipairs(LANES) do
   local since = redis.call('ZRANGE', key('waiting', lane), 0, 0, 'WITHSCORES')[2] or now_ms
   lanes[i] = {lane, redis.call('XLEN', key('queue', lane)),
-    redis.call('ZCARD', key('waiting', lane)), now_ms - since}
+    redis.call('ZCARD', key('waiting', lane)), now_ms - since,
+    now_ms - (#unserved > 0 and served_since(lane) or since)}
 end
-return {workers, lanes}
+return {workers, lanes, unserved}
