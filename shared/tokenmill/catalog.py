@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenmill.errors import StartupError
+from tokenmill.fingerprint import exact_fingerprint, fingerprint
 from tokenmill.tokenizer import Tokenizer
 
 _METADATA_FILES = [
@@ -74,12 +75,11 @@ def open_model(model: str, *, weights: bool = False) -> ModelCard:
     text_config = config.get("text_config") or config
     if "vocab_size" not in text_config:
         raise StartupError(f"model {source!r} is no language model: its config has no vocab_size")
-    identity = json.dumps(config, sort_keys=True) + tokenizer.definition
     return ModelCard(
         name=name,
         pool=pool_for(model),
         folder=folder,
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        fingerprint=fingerprint(config, tokenizer.definition),
         config=config,
         generation_config=generation_config,
         tokenizer_config=tokenizer_config,
@@ -87,7 +87,7 @@ def open_model(model: str, *, weights: bool = False) -> ModelCard:
         vocab_size=text_config["vocab_size"],
         context_length=_context_length(text_config),
         eos_token_ids=_eos_token_ids(tokenizer, tokenizer_config, text_config, generation_config),
-        exact_fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        exact_fingerprint=exact_fingerprint(config, tokenizer.definition),
     )
 
 
