@@ -28,6 +28,11 @@ def test_each_worker_of_each_model_has_its_own_metrics_port(make_plan):
     assert by_worker(make_plan(workers="2", metrics_port=0), "TOKENMILL_METRICS_PORT") == ["0", "0"]
 
 
+def test_a_worker_has_its_time_to_finish_before_the_usual_grace(make_plan):
+    (pool,) = make_plan(workers="0:2", finish_seconds=100).pools
+    assert [service.grace_seconds for service in pool.services] == [130, 130]
+
+
 def test_workers_that_share_a_gpu_share_its_memory(make_plan):
     planned = make_plan(gpus="xy", workers="1:3")
     assert by_worker(planned, "CUDA_VISIBLE_DEVICES") == ["x", "y", "x"]

@@ -59,12 +59,13 @@ def _pools(
         {**variables, **placement, **as_variables({"metrics_port": port})}
         for placement, port in zip(placements, settings.metrics_ports, strict=True)
     )
+    grace = settings.finish_seconds + GRACE_SECONDS
     pools = []
     for model in settings.model:
         name, _ = split_model(model)
         command = tokenmill_command("worker", f"--model={model}")
         services = [
-            Service(f"worker {index} of {name}", command, next(own_variables))
+            Service(f"worker {index} of {name}", command, next(own_variables), grace_seconds=grace)
             for index in range(policy.max_workers)
         ]
         pools.append(
