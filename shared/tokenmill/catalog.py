@@ -48,9 +48,14 @@ class ModelCard:
 
 
 def split_model(model: str) -> tuple[str, str]:
-    """The served name and the source of a `--model` value: `SOURCE` or `NAME=SOURCE`."""
+    """The served name and the source of a `--model` value: `[NAME=]SOURCE[@REVISION]`.
+
+    The source keeps the revision, and the name has none.
+    """
+    if Path(model).is_dir():
+        return model, model
     name, separator, source = model.partition("=")
-    return (name, source) if separator and not Path(model).is_dir() else (model, model)
+    return (name, source) if separator else (model.partition("@")[0], model)
 
 
 def pool_for(model: str) -> str:
@@ -59,6 +64,15 @@ def pool_for(model: str) -> str:
     if name == source and Path(source).is_dir():
         name = str(Path(source).resolve())
     return hashlib.sha256(name.encode()).hexdigest()[:8]
+
+
+def pin_model(model: str) -> str:
+    """A `--model` value for the same name and pool that holds a hub model to its present commit."""
+    name, source = split_model(model)
+    if Path(source).is_dir():
+        return model
+    repository, _ = _split_revision(source)
+    return f"{name}={repository}@{locate(source, _METADATA_FILES).name}"
 
 
 def open_model(model: str, *, weights: bool = False) -> ModelCard:
@@ -92,18 +106,27 @@ def open_model(model: str, *, weights: bool = False) -> ModelCard:
 
 
 def locate(source: str, patterns: list[str]) -> Path:
-    """The folder that holds a model's files that match `patterns`."""
+    """The folder that holds the files of `SOURCE[@REVISION]` that match `patterns`."""
     if Path(source).is_dir():
         return Path(source)
-    import huggingface_hub  # slow to import, and a folder does not need it
+    from tokenmill.hub import fetch_snapshot  # slow to import, and a folder does not need it
 
-    try:
-        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+    return fetch_snapshot(*_split_revision(source), patterns)
+
+
+def _split_revision(source: str) -> tuple[str, str | None]:
+    """The repository and the revision of a source that is no folder."""
+    repository, separator, revision = source.partition("@")
+    if not separator:
+        return source, None
+    # The cache uses a revision as a path, and git allows none of these parts.
+    if not repository or {"", ".", ".."} & set(revision.split("/")):
         raise StartupError(
-            f"model {source!r} is not a folder and could not be fetched from the hub: {cause}"
-        ) from error
+            f"model {source!r} is not a folder, nor SOURCE@REVISION with a branch, tag or commit"
+        )
+    if Path(repository).is_dir():
+        raise StartupError(f"model {source!r} names a revision, but {repository!r} is a folder")
+    return repository, revision
 
 
 def _read_json(path: Path) -> dict[str, Any]:

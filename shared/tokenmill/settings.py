@@ -52,7 +52,8 @@ class SubmitterSettings(ProcessSettings):
     """What front ends and chores share, since both turn requests into jobs."""
 
     model: Names = Field([DEFAULT_MODEL], min_length=1)
-    """A Hugging Face name or a folder; NAME=SOURCE serves it under another name. Repeatable."""
+    """[NAME=]SOURCE[@REVISION]: a Hugging Face name or a folder. NAME serves it under another
+    name, and REVISION is a branch, tag or commit. Repeatable."""
     data_dir: Path = Field(default_factory=_default_data_dir)
     """Where to keep data on this machine."""
     logits_processor: Names = []
@@ -110,7 +111,8 @@ class ChoresSettings(SubmitterSettings):
 
 class WorkerSettings(ProcessSettings):
     model: str = DEFAULT_MODEL
-    """A Hugging Face name or a folder; NAME=SOURCE serves it under another name."""
+    """[NAME=]SOURCE[@REVISION]: a Hugging Face name or a folder. NAME serves it under another
+    name, and REVISION is a branch, tag or commit."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     threads: int | None = Field(None, ge=1)

@@ -32,6 +32,7 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
             limit = settings.store_memory_mib and settings.store_memory_mib * 2**20
             embedded_store = stack.enter_context(claim_store(settings.data_dir, limit))
         preflight.check_names(settings.model)
+        settings = settings.model_copy(update={"model": preflight.pin_models(settings.model)})
         has_chat = [preflight.check_model(model) for model in settings.model]
         for model in settings.model if settings.max_workers else ():
             preflight.download_weights(model)

@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from tokenmill.catalog import open_model, split_model
+from tokenmill.catalog import open_model, pin_model, split_model
 from tokenmill.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,12 @@ def check_names(models: Sequence[str]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise StartupError(f"two models are named {name!r}; tell them apart with NAME=SOURCE")
+
+
+def pin_models(models: Sequence[str]) -> list[str]:
+    """Done once here, so that a worker that starts next week loads what the front end did."""
+    with _no_progress_bars():
+        return [pin_model(model) for model in models]
 
 
 def check_model(model: str) -> bool:

@@ -89,12 +89,12 @@ def _load_network(card: ModelCard, device: str, trust_remote_code: bool) -> Any:
 
 
 def _fetch_code(card: ModelCard) -> None:
-    """A card's name may be an alias, so the repository is read from the hub cache's layout."""
+    """A card's name may be an alias, so the repository and commit are read from its folder."""
     if card.folder.parent.name != "snapshots":
         return
     kind, _, repository = card.folder.parent.parent.name.partition("--")
     if kind == "models":
-        locate(repository.replace("--", "/"), ["*.py"])
+        locate(f"{repository.replace('--', '/')}@{card.folder.name}", ["*.py"])
 
 
 def _probe(model: Model, network: Any, card: ModelCard) -> None:
