@@ -14,9 +14,11 @@ from harness import MODEL
 from harness.processes import Process, run_api, run_worker
 from harness.redis_server import RedisServer
 from harness.waiting import PATIENCE_SECONDS, free_port, wait_for, wait_for_equal
+from harness.weights import fine_tune
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import ModelCard, pool_for
 from tokenmill.settings import ApiSettings, WorkerSettings
+from tokenmill_worker.model.checkpoint import weights_digest
 
 
 class Api(Process):
@@ -44,10 +46,9 @@ class Api(Process):
 
 
 class Worker(Process):
-    def __init__(
-        self, log_path: Path, settings: WorkerSettings, step_seconds: float | None
-    ) -> None:
-        super().__init__(log_path, run_worker, settings, step_seconds)
+    def __init__(self, log_path: Path, settings: WorkerSettings, *model: Any) -> None:
+        """`model` is the rest of the arguments of `run_worker`."""
+        super().__init__(log_path, run_worker, settings, *model)
         self._metrics_url = f"http://127.0.0.1:{settings.metrics_port}/metrics"
 
     def is_ready(self) -> bool:
@@ -75,6 +76,7 @@ class Fleet:
         **store_options: Any,
     ) -> None:
         self.folder = folder
+        self.card = card
         self.model = f"{MODEL}={card.folder}"
         self.pool = pool_for(self.model)
         self._store = None if redis_url else RedisServer(folder / "store", **store_options)
@@ -130,11 +132,20 @@ class Fleet:
         return api
 
     def start_worker(
-        self, *, wait: bool = True, step_seconds: float = 0.0, **settings: Any
+        self,
+        *,
+        wait: bool = True,
+        step_seconds: float = 0.0,
+        weights: int = 0,
+        is_broken: bool = False,
+        **settings: Any,
     ) -> Worker:
-        """`step_seconds` slows a scripted model down, so that a test can act in mid-generation."""
+        """`step_seconds` slows a scripted model down, so that a test can act in mid-generation.
+
+        `weights` other than 0 are a fine-tune. A worker that `is_broken` fails every forward pass.
+        """
         defaults: dict[str, Any] = {
-            "model": self.model,
+            "model": f"{MODEL}={self._folder_of(weights)}",
             "redis_url": self.redis_url,
             "device": "cpu",
             "threads": 1 if self._scripted else None,
@@ -144,11 +155,25 @@ class Fleet:
             self.log_path("worker"),
             WorkerSettings(**defaults | settings),
             step_seconds if self._scripted else None,
+            weights,
+            is_broken,
         )
         self.workers.append(worker)
         if wait:
             wait_for(worker.is_ready, "the worker", seconds=240)  # the first compiles the kernels
         return worker
+
+    def name_of(self, weights: int) -> str:
+        """The `system_fingerprint` of the replies that these weights give."""
+        return f"fp_{weights_digest(self._folder_of(weights))}"
+
+    def _folder_of(self, weights: int) -> Path:
+        folder = self.folder / f"weights-{weights}" if weights else self.card.folder
+        return folder if folder.exists() else fine_tune(self.card, folder, weights)
+
+    def live_workers(self) -> dict[int, Any]:
+        """The reports in /v1/fleet, by process id."""
+        return {each["pid"]: each for each in self.http.get("/v1/fleet").json()["workers"]}
 
     def submit(self, body: dict[str, Any], url: str = "/v1/completions", **fields: Any) -> str:
         """The id of a new job."""

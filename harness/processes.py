@@ -5,7 +5,8 @@ import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
 from tokenmill.catalog import ModelCard
 from tokenmill.settings import ApiSettings, WorkerSettings
@@ -65,16 +66,38 @@ def run_api(settings: ApiSettings) -> None:
     run(settings)
 
 
-def run_worker(settings: WorkerSettings, step_seconds: float | None) -> None:
-    """With `step_seconds` the forward pass is scripted and takes that long. None is the model."""
+def run_worker(
+    settings: WorkerSettings, step_seconds: float | None, weights: int = 0, is_broken: bool = False
+) -> None:
+    """With `step_seconds` the forward pass is scripted and takes that long. None is the model.
+
+    If it `is_broken`, every forward pass after the warm-up raises.
+    """
     from harness.scripted import ScriptedModel
-    from tokenmill_worker.main import run
+    from tokenmill_worker import main
+    from tokenmill_worker.engine.build import build_engine
+    from tokenmill_worker.loading.loader import load_model
 
-    def load_scripted(card: ModelCard, *, kv_cache_tokens: int | None, **_: Any) -> ScriptedModel:
-        num_blocks = (kv_cache_tokens or 65536) // 16
-        return ScriptedModel(card, num_blocks=num_blocks, step_seconds=step_seconds or 0.0)
+    models: list[Any] = []
 
-    if step_seconds is None:
-        run(settings)
-    else:
-        run(settings, load_scripted)
+    def load(card: ModelCard, **options: Any) -> Any:
+        if step_seconds is None:
+            models.append(load_model(card, **options))
+        else:
+            blocks = (options["kv_cache_tokens"] or 65536) // 16
+            models.append(
+                ScriptedModel(card, num_blocks=blocks, step_seconds=step_seconds, weights=weights)
+            )
+        return models[0]
+
+    def build_and_break(*arguments: Any) -> object:
+        engine = build_engine(*arguments)
+        models[0].forward = _fall_off_the_bus
+        return engine
+
+    with patch.object(main, "build_engine", build_and_break if is_broken else build_engine):
+        main.run(settings, load)
+
+
+def _fall_off_the_bus(_batch: object) -> NoReturn:
+    raise RuntimeError("the device has fallen off the bus")

@@ -71,7 +71,9 @@ class ScriptedModel:
         num_blocks: int = 4096,
         block_size: int = 16,
         step_seconds: float = 0.0,
+        weights: int = 0,
     ) -> None:
+        """Models with different `weights` give different logits."""
         self.num_blocks = num_blocks
         self.block_size = block_size
         self._step_seconds = step_seconds
@@ -83,7 +85,7 @@ class ScriptedModel:
         self._logits = np.empty((0, card.vocab_size), np.float32)
         palette = {token_id for text in _PALETTE for token_id in self._encode(text)}
         self._palette = np.array(sorted(palette - card.tokenizer.special_ids - card.eos_token_ids))
-        noise = np.random.RandomState(0).standard_normal((2, 1024, len(self._palette)))
+        noise = np.random.RandomState(weights).standard_normal((2, 1024, len(self._palette)))
         self._noise = noise.astype(np.float32)
 
     def forward(self, batch: Batch) -> torch.Tensor:

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from harness.waiting import wait_for
+from tokenmill.broker.fleet import LaneState, PoolState
+from tokenmill.jobs import Lane
 from tokenmill_ops.autoscaler import Policy
 from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE, Service
 from tokenmill_ops.supervisor.pool import WorkerPool
@@ -27,8 +29,7 @@ def pool():
 def state(jobs, *serving):
     host = socket.gethostname()
     workers = [SimpleNamespace(host=host, pid=each.pid, max_batch=1) for each in serving]
-    lane = SimpleNamespace(waiting=jobs, unfinished=jobs, oldest_waiting_seconds=5)
-    return SimpleNamespace(workers=workers, lanes=[lane])
+    return PoolState(workers, [LaneState(Lane.INTERACTIVE, jobs, jobs, 5)])
 
 
 def test_a_worker_that_cannot_start_beside_one_that_serves_is_retried_and_is_not_loading(pool):

@@ -68,7 +68,7 @@ def test_the_servers_text_is_neither_markup_nor_escape_codes():
     console.print(render(fleet, now=3 * 3600))
     output, shown = console.file.getvalue(), r"[/bold][red]x:smile:\x1b[2J"
     assert [shown, shown, "300", "1,200", "10", "min"] in rows(output)
-    assert [shown, shown, "3", "h", "0", "8/32", "25%", "0"] in rows(output)
+    assert [shown, shown, "3", "h", "0", "0", "8/32", "25%", "0"] in rows(output)
     assert "\x1b" not in output
 
 

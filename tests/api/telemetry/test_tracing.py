@@ -125,9 +125,11 @@ def test_the_callers_sampling_holds_a_bad_header_starts_a_trace_and_failures_sho
 
     unsampled = complete("a", f"00-{'1' * 32}-{CALLER}-00")
     traced.http.get("/health")
-    server, _, tenure = collector.wait_for(3, job=complete(RAISE, b"00-\xff-junk"))
-    assert (server.parent, tenure.trace) == ("", server.trace)
-    assert server.is_error and tenure.is_error
+    failing = complete(RAISE, b"00-\xff-junk")
+    tenures = collector.wait_for(3, job=failing, name="generate")
+    [server] = collector.wait_for(1, job=failing, kind=SERVER_KIND)
+    assert server.parent == "" and server.is_error
+    assert [(each.trace, each.is_error) for each in tenures] == [(server.trace, True)] * 3
     assert not [span for span in collector.spans if span.job == unsampled or "GET" in span.name]
 
 

@@ -6,16 +6,12 @@ from importlib.resources import files
 
 import pytest
 
-from tests.shared.broker.conftest import COMPLETED, POOL, new_job
+from tests.shared.broker.conftest import COMPLETED, POOL, ids, new_job
 from tokenmill.broker.consumer import Room
-from tokenmill.broker.fleet import WorkerReport, read_pool
+from tokenmill.broker.fleet import read_pool
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Refused, Terms
 from tokenmill.jobs import Lane, Status
-
-
-def ids(claims):
-    return [claim.job_id for claim in claims]
 
 
 async def test_lanes_go_in_order_and_each_by_age(broker):
@@ -62,16 +58,9 @@ async def test_a_worker_claims_only_what_fits_and_skips_nothing(broker):
     assert ids(await broker.worker("b").claim(8)) == [large, small]
 
 
-async def test_an_empty_worker_claims_a_job_that_can_never_fit(broker):
-    job_id = await broker.submit(prompt=[1] * 5000)
+async def test_an_empty_worker_claims_a_job_whose_reply_may_not_fit(broker):
+    job_id = await broker.submit(prompt=[1] * 995)
     assert ids(await broker.worker().claim(8)) == [job_id]
-
-
-async def test_a_job_too_large_for_a_worker_is_left_to_a_larger_one(broker):
-    report = WorkerReport(id="large", fingerprint="f", kv_cache_tokens=8000)
-    await broker.worker("large").claim(0, report=report)
-    await broker.submit(prompt=[1] * 5000)
-    assert await broker.worker("small").claim(8) == []
 
 
 async def test_one_exchange_clears_a_bounded_number_of_overdue_jobs(broker):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.shared.broker.conftest import COMPLETED, POOL, new_job, tokens
 from tokenmill.broker.consumer import Write
-from tokenmill.broker.fleet import WorkerReport, read_pool
+from tokenmill.broker.fleet import read_pool
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Terms
 from tokenmill.broker.store import StoreFull
@@ -128,23 +128,6 @@ async def test_a_long_log_is_read_in_pages_and_not_with_its_claim(broker):
     await worker.write(claim, 3000, 3000, ending=COMPLETED)
     [ended] = (await broker.producer.collect([job_id], 1)).ended
     assert ended.events == await broker.log(job_id)
-
-
-async def test_a_job_that_no_worker_can_continue_fails_after_a_while(broker):
-    begun = await broker.submit()
-    await lose_worker(broker, "a", logging=1)
-    fresh = await broker.submit()
-    await broker.store.command(
-        "ZADD", pool_key(POOL, Kind.WAITING, "interactive"), 1, begun, 1, fresh
-    )
-    await broker.producer.sweep()
-    assert await broker.status(begun) is Status.QUEUED  # the next worker may be the right one
-
-    report = WorkerReport(id="new", fingerprint="f", weights="other")
-    await broker.worker("new", weights="other").claim(0, report=report)
-    await broker.producer.sweep()
-    assert (await broker.log(begun))[-1].code == "model_changed"
-    assert await broker.status(fresh) is Status.QUEUED
 
 
 async def test_a_begun_job_goes_only_to_the_same_weights(broker):

@@ -20,7 +20,7 @@ from tokenmill_worker.serving.compute_thread import EngineLoop
 from tokenmill_worker.serving.held_jobs import HeldJobs
 from tokenmill_worker.serving.leases import JobLease, LeaseState
 from tokenmill_worker.serving.observer import Observer
-from tokenmill_worker.serving.room import free_room, least_tokens
+from tokenmill_worker.serving.room import credit_sharing, free_room, least_tokens
 
 CAPACITY = Capacity(sequences=8, tokens=1000)  # as the workers of `Broker` have it
 
@@ -101,3 +101,28 @@ async def test_a_job_that_has_grown_needs_more_room_at_its_next_claim(server, st
     if of_release_1 == "the whole job":
         assert server.client.hdel(pool_key(POOL, Kind.JOB, job.id), "needed_tokens", "needed_at")
     assert [len(await claim(tokens)) for tokens in (527, 528)] == [0, 1]
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.integers(0, 300)), max_size=6), st.integers(0, 999)
+)
+def test_jobs_are_credited_with_just_what_the_engine_saves(jobs, used_tokens):
+    leases = [lease_for(new_job(length)) for length, _ in jobs]
+    for lease, (length, cached) in zip(leases, jobs, strict=True):
+        lease.record(Prefilled(0, min(cached, length)))
+    credit_sharing(leases, used_tokens)
+    apart = sum(length for length, _ in jobs)
+    assert sum(lease.shared_tokens for lease in leases) == max(apart - used_tokens, 0)
+    assert all(0 <= lease.shared_tokens <= len(lease.job.prompts[0]) for lease in leases)
+
+
+@pytest.mark.parametrize(("max_tokens", "logged"), [(3, 3), (4, 2)])
+def test_the_token_that_fills_the_context_is_withheld_unless_it_is_the_last(max_tokens, logged):
+    lease = lease_for(new_job(length=10, max_tokens=max_tokens))
+    lease.max_model_len = 13
+    for _ in range(3):
+        lease.record(Token(0, 1, "a"))
+    write = lease.to_write()
+    assert (len(write.events), write.cause) == (logged, "outgrown" if logged < 3 else None)
+    lease.log_withheld()
+    assert (len(lease.to_write().events), lease.to_write().cause) == (3, None)

@@ -114,7 +114,8 @@ class Observer:
                 "gen_ai.usage.input_tokens": _prompt_tokens(lease.job),
                 "gen_ai.usage.output_tokens": lease.generated_tokens - tenure.tokens_at_claim,
             }
-            tenure.span.end({**_describe(lease.job), **attributes}, error=error)
+            fault = lease.fault.code if lease.fault else ""
+            tenure.span.end({**_describe(lease.job), **attributes}, error=error or fault)
 
     def _record_ending(self, lease: JobLease, tenure: _Tenure, status: Status, error: str) -> None:
         job, age, first = lease.job, _age(lease.job), tenure.first_token_seconds
