@@ -43,6 +43,8 @@ x-submitter: &submitter
 
 x-worker: &worker
   <<: *process
+  # --finish-seconds, for jobs whose weights no other worker has, and 30 s to stop.
+  stop_grace_period: 330s
   volumes: ["cache:/cache"]
   environment:
     <<: *environment

@@ -17,8 +17,8 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9100"
     spec:
-      # A worker hands its jobs back at SIGTERM. It does not wait for them to finish.
-      terminationGracePeriodSeconds: 20
+      # --finish-seconds, for jobs whose weights no other worker has, and 30 s to stop.
+      terminationGracePeriodSeconds: 330
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:

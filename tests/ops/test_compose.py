@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.ops.deployment import ROOT, compose_containers, read_compose
+from tokenmill_ops.supervisor.child import GRACE_SECONDS
 
 
 def services(**variables):
@@ -12,6 +14,12 @@ def services(**variables):
 
 def mounts_of(service):
     return {volume["target"]: volume["source"] for volume in service["volumes"]}
+
+
+def seconds_in(duration):
+    """Compose prints 330s as 5m30s."""
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(count) * units[unit] for count, unit in re.findall(r"(\d+)(\D+)", duration))
 
 
 def test_profiles_hold_all_that_a_laptop_does_not_need():
@@ -50,6 +58,12 @@ def test_settings_reach_the_services_that_need_them_and_no_others():
 @pytest.mark.parametrize("name", ["worker", "gpu-worker"])
 def test_nothing_keeps_workers_from_scaling(name):
     assert not {"ports", "container_name"} & services()[name].keys()
+
+
+@pytest.mark.parametrize("name", ["worker", "gpu-worker"])
+def test_a_worker_has_time_to_finish(name):
+    finish = compose_containers()[name].settings.finish_seconds
+    assert seconds_in(services()[name]["stop_grace_period"]) == finish + GRACE_SECONDS
 
 
 def test_the_front_end_and_the_chores_share_their_files():

@@ -13,6 +13,7 @@ from tokenmill import __version__
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import pool_for
 from tokenmill.jobs import Lane
+from tokenmill_ops.supervisor.child import GRACE_SECONDS
 
 OLDEST_KUBERNETES = "1.31"
 
@@ -79,6 +80,12 @@ def test_a_front_end_has_time_to_drain():
     _, pause = spec["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     drain = kubernetes_containers()["api"].settings.drain_seconds
     assert int(pause) + drain < spec["terminationGracePeriodSeconds"]
+
+
+def test_a_worker_has_time_to_finish():
+    finish = kubernetes_containers()["worker"].settings.finish_seconds
+    grace = pod_templates()["worker"]["spec"]["terminationGracePeriodSeconds"]
+    assert grace == finish + GRACE_SECONDS
 
 
 def test_keda_reads_the_length_of_every_lane_of_the_model():
