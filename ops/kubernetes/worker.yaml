@@ -5,9 +5,12 @@ metadata:
 spec:
   # No replicas: KEDA sets them.
   progressDeadlineSeconds: 1800
+  # The startup probe can pass just before the worker has joined the fleet.
+  minReadySeconds: 5
   strategy:
-    # The default rounds down to none, and would wait for ever where no GPU is spare.
-    rollingUpdate: {maxSurge: 25%, maxUnavailable: 1}
+    # An old worker finishes its jobs only if it sees a new one, so the new one must come first.
+    # That takes a spare GPU. Without one, see "Rolling out new weights" in docs/deployment.md.
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
   selector:
     matchLabels: {app.kubernetes.io/component: worker}
   template:

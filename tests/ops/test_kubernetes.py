@@ -88,6 +88,12 @@ def test_a_worker_has_time_to_finish():
     assert grace == finish + GRACE_SECONDS
 
 
+def test_a_new_worker_has_joined_before_an_old_one_is_stopped():
+    spec = manifests_of("Deployment")["worker"]["spec"]
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert spec["minReadySeconds"] > 0
+
+
 def test_keda_reads_the_length_of_every_lane_of_the_model():
     spec = manifests_of("ScaledObject")["worker"]["spec"]
     assert spec["minReplicaCount"] == 0
