@@ -4,8 +4,9 @@ Waiting jobs with the same needs share a line, whose name is their affinity:
 
     <fingerprint>[+<weights>][;<feature>]...[;context=<tokens>][;not=<worker>]...
 
-The weights are those that began the job's log. A feature is `plugin=<name>` or `format=<version>`.
-`context` is set by a worker that is too small for the job, and `not` by one that had a fault in it.
+The weights are the last that wrote to the job's log. A feature is `plugin=<name>` or
+`format=<version>`. `context` is set by a worker that is too small for the job, and `not` by one
+that had a fault in it.
 
 A worker of release 1 looks only at the lines that have no `;`. It knows a model by its exact
 fingerprint, so that is the one in a line's name, and the `lines` key has the other.

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.shared.broker.conftest import COMPLETED, POOL, new_job, tokens
+from tests.shared.broker.conftest import COMPLETED, POOL, holding, new_job, tokens
 from tokenmill.broker.consumer import Write
 from tokenmill.broker.fleet import read_pool
 from tokenmill.broker.keys import Kind, pool_key
@@ -116,6 +116,15 @@ async def test_a_suspect_is_claimed_alone_and_blamed_only_once_it_has_begun(brok
     assert await broker.status(suspect) is Status.QUEUED
     await lose_worker(broker, "c")
     assert await broker.status(suspect) is Status.FAILED
+
+
+async def test_the_faults_of_sick_workers_leave_a_job_its_last_attempt(broker):
+    job_id = await broker.submit(max_attempts=2)
+    for name in "abc":
+        [claim] = await broker.worker(name).claim()
+        await broker.worker(name).claim(0, writes=[holding(claim, hands_back=True, cause="fault")])
+    await lose_worker(broker, "d", begins=False)
+    assert await broker.status(job_id) is Status.QUEUED
 
 
 async def test_a_long_log_is_read_in_pages_and_not_with_its_claim(broker):

@@ -57,6 +57,17 @@ async def test_a_job_whose_weights_have_gone_fails_only_once_others_are_all_that
     assert await broker.status(fresh) is Status.QUEUED
 
 
+@pytest.mark.parametrize("lane", [Lane.INTERACTIVE, Lane.BATCH])
+async def test_a_job_that_has_grown_past_all_waits_long_for_a_larger_worker(broker, server, lane):
+    large, job_id = await broker.join("large"), await broker.submit(lane=lane)
+    await large.write(await large.begin(), 1, 200)
+    await large.claim(leaving=True)
+    assert await (await broker.join("small", context=100)).claim() == []
+    assert await status_after(500, broker, server, job_id) is Status.QUEUED
+    assert await status_after(100, broker, server, job_id) is Status.FAILED
+    assert (await broker.log(job_id))[-1].code == "context_length_exceeded"
+
+
 async def test_a_polled_job_waits_for_its_plugin_and_calls_for_no_more_workers(broker, server):
     job_ids = [await broker.submit(lane=Lane.BATCH, plugins=["dry"]) for _ in range(5)]
     await broker.submit(lane=Lane.BATCH)

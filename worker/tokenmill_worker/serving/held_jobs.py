@@ -171,7 +171,11 @@ class HeldJobs:
             try:
                 log = await self._consumer.read_log(lease.job.id)
             except ValueError as error:
-                lease.record(Ended(*_unreadable(error)))
+                lease.fault = Ended(*_unreadable(error))
+                if lease.state is LeaseState.ISOLATED:
+                    lease.record(lease.fault)
+                lease.advance(LeaseState.STOPPED)
+                self._on_change()
                 return
             if len(log) != lease.logged or isinstance(log[-1], Ended):
                 lease.advance(LeaseState.STOPPED)  # it is no longer as it was claimed

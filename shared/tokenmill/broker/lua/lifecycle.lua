@@ -119,7 +119,7 @@ local function recover(id)
   local is_blamed = job.progressed == '0' and job.excused == '0'
   local strikes = redis.call('HINCRBY', key('job', id), 'strikes', is_blamed and 1 or 0)
   redis.call('HINCRBY', key('job', id), 'failovers', 1)
-  if strikes < tonumber(job.max_attempts) then return hand_back(id) end
+  if not is_blamed or strikes < tonumber(job.max_attempts) then return hand_back(id) end
   end_job(id, 'failed', 'attempts_exhausted', strikes .. ' workers in a row died, hung or had a '
     .. 'fault in this job before it got a token. On the last, it was the only such job.')
 end

@@ -30,12 +30,10 @@ local function explain(needs, lacked, feature)
   elseif plugin then
     return {code = 'processor_missing',
       message = 'No live worker offers the logits processor ' .. plugin .. '.'}
-  elseif lacked == 'context' and needs.weights then
-    return {code = 'kv_cache_too_small', message = 'This job has grown past the '
-      .. needs.context - 1 .. ' tokens that a live worker can hold.'}
   elseif lacked == 'context' then
-    return {code = 'context_length_exceeded', message = 'The prompt leaves no room in the '
-      .. needs.context - 1 .. ' tokens that a live worker can hold.'}
+    local what = needs.weights and 'This job has grown past' or 'The prompt leaves no room in'
+    return {code = 'context_length_exceeded',
+      message = what .. ' the context of every live worker that could otherwise run it.'}
   end
   return {code = 'unreadable_job', message = 'The live workers are of too old a release for this '
     .. 'job' .. (feature and ', which needs ' .. feature or '') .. '.'}
@@ -49,7 +47,8 @@ local function patience_ms(needs, lane, lacked)
   if has_other_model or lacked == 'context' and not has_begun then
     return lane == 'background' and LONG_PATIENCE_MS or SHORT_PATIENCE_MS
   end
-  return lane == 'interactive' and LONG_PATIENCE_MS or math.huge
+  local is_made_anew = lane == 'batch' and lacked == 'context'
+  return (lane == 'interactive' or is_made_anew) and LONG_PATIENCE_MS or math.huge
 end
 
 -- Release 1 does not list the lines that it fills, so they are found through their jobs.
