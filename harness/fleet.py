@@ -11,7 +11,7 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import MODEL
-from harness.processes import Process, run_api, run_worker
+from harness.processes import BROKEN, Process, run_api, run_worker
 from harness.redis_server import RedisServer
 from harness.waiting import PATIENCE_SECONDS, free_port, wait_for, wait_for_equal
 from harness.weights import fine_tune
@@ -93,7 +93,7 @@ class Fleet:
     def __exit__(self, *_: object) -> None:
         for process in (*self.workers, *self.others, *self.apis):
             process.kill()
-            if "Traceback" in process.log:
+            if "Traceback" in process.log and BROKEN not in process.log:
                 print(process.log)
         for api in self.apis:
             api.http.close()

@@ -11,6 +11,8 @@ from unittest.mock import patch
 from tokenmill.catalog import ModelCard
 from tokenmill.settings import ApiSettings, WorkerSettings
 
+BROKEN = "the device has fallen off the bus"
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["__main__", "harness.preload"])
 
@@ -92,12 +94,12 @@ def run_worker(
 
     def build_and_break(*arguments: Any) -> object:
         engine = build_engine(*arguments)
-        models[0].forward = _fall_off_the_bus
+        type(models[0]).forward = _fall_off_the_bus
         return engine
 
     with patch.object(main, "build_engine", build_and_break if is_broken else build_engine):
         main.run(settings, load)
 
 
-def _fall_off_the_bus(_batch: object) -> NoReturn:
-    raise RuntimeError("the device has fallen off the bus")
+def _fall_off_the_bus(*_: object) -> NoReturn:
+    raise RuntimeError(BROKEN)

@@ -1,4 +1,4 @@
-"""A seeded chaos run: the same requests on a calm fleet and on one that keeps breaking.
+"""A seeded chaos run: the same requests on a fleet that keeps breaking and on a calm one.
 
     python -m tests.fleet.chaos --jobs 1000 --faults 50 --seed 1 [--real]
 
@@ -7,9 +7,9 @@ The seed fixes the requests and the order of the faults. Where each fault lands 
 
 import argparse
 import random
+import re
 import sys
 import tempfile
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,13 +18,10 @@ from pathlib import Path
 from harness import MODEL
 from harness.fleet import Fleet
 from harness.waiting import wait_for
-from tests.fleet.chaos_clients import make_requests
+from tests.fleet.chaos_clients import make_requests, weights_named_in
+from tests.fleet.chaos_faults import FAULTS, PLUGINS, Saboteur
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import open_model
-
-FAULTS = ("kill worker", "kill front end", "freeze worker", "kill store", "stop worker")
-_LEASE_SECONDS = 1.0
-_PLUGINS = {"logits_processor": ["dry"]}
 
 
 @dataclass
@@ -32,8 +29,16 @@ class Outcome:
     jobs: int
     faults: Counter
     failovers: int
+    outgrown: int
+    """The jobs that a worker passed on for their length."""
+    faulted: int
+    """The jobs that a broken worker failed and handed back."""
+    finished_by_draining: int
+    """The jobs that old workers kept at a roll-out."""
+    weights: int
+    """How many the replies name."""
     differing: list[int]
-    """The requests whose reply is not that of the calm fleet."""
+    """The requests that failed, or whose reply is not that of a calm worker with its weights."""
     logs: int
     logs_without_one_ending: int
 
@@ -42,85 +47,44 @@ class Outcome:
         return self.logs == self.jobs and not (self.differing or self.logs_without_one_ending)
 
 
-class Saboteur:
-    """Keeps two front ends and two workers, replacing what it breaks."""
-
-    def __init__(self, fleet, rng):
-        self._fleet = fleet
-        self._rng = rng
-        self.apis = [self._start_api() for _ in range(2)]
-        self._workers = [self._start_worker() for _ in range(2)]
-        self.wait_until_whole()
-
-    def wait_until_whole(self):
-        wait_for(lambda: all(api.answers() for api in self.apis), "the front ends")
-        wait_for(lambda: all(worker.is_ready() for worker in self._workers), "the workers")
-
-    def strike(self, fault):
-        index = self._rng.randrange(2) if fault == "kill front end" else self._busiest_worker()
-        pause = self._rng.uniform(0.2, 2) * _LEASE_SECONDS
-        worker = self._workers[index]
-        if fault == "kill front end":
-            self.apis[index].kill()
-            self.apis[index] = self._start_api()
-        elif fault == "kill store":
-            self._fleet.store.kill()
-            time.sleep(pause / 2)
-            self._fleet.store.start()
-        elif fault == "freeze worker":
-            worker.freeze()
-            time.sleep(pause + _LEASE_SECONDS / 2)
-            worker.thaw()
-        else:
-            worker.kill() if fault == "kill worker" else worker.terminate()
-            self._workers[index] = self._start_worker()
-
-    def _busiest_worker(self):
-        store, held = self._fleet.store.client, Counter()
-        for queue in store.keys("*:queue:*"):
-            for consumer in store.xinfo_consumers(queue, "workers"):
-                held[int(consumer["name"].split("-")[-2])] += consumer["pending"]
-        return max(range(2), key=lambda index: held[self._workers[index].pid])
-
-    def _start_api(self):
-        # Faults come so thickly that an innocent job can lose three workers before one token.
-        return self._fleet.start_api(wait=False, max_attempts=8, **_PLUGINS)
-
-    def _start_worker(self):
-        return self._fleet.start_worker(
-            wait=False,
-            step_seconds=0.03,
-            threads=1,
-            lease_seconds=_LEASE_SECONDS,
-            speculate=self._rng.choice(["ngram", "ngram", "off"]),
-            max_batch=self._rng.choice([6, 16]),
-            max_step_tokens=self._rng.choice([48, 256]),
-            **_PLUGINS,
-        )
-
-
 def run_chaos(folder, card, *, jobs, faults, seed, scripted):
     rng = random.Random(seed)
     requests = make_requests(rng, jobs, longest=48 if scripted else 24)
-    with Fleet(folder / "calm", card, scripted=scripted) as fleet, ThreadPoolExecutor(16) as pool:
-        apis = [fleet.start_api(**_PLUGINS)]
-        fleet.start_worker(**_PLUGINS)
-        expected = list(pool.map(lambda request: request.fetch(apis), requests))
-
     plan = [FAULTS[number % len(FAULTS)] for number in range(faults)]
     rng.shuffle(plan)
     with Fleet(folder / "chaos", card, scripted=scripted) as fleet, ThreadPoolExecutor(64) as pool:
         saboteur, futures = Saboteur(fleet, rng), []
         for number, fault in enumerate(plan):
             # Each fault gets fresh requests, and strikes once they are generating.
+            saboteur.prepare(fault)
             wave = requests[number * jobs // faults : (number + 1) * jobs // faults]
             futures += [pool.submit(request.fetch, saboteur.apis) for request in wave]
             _wait_for_generation(fleet, futures)
             saboteur.strike(fault)
             saboteur.wait_until_whole()
-        replies = [future.result() for future in futures]
-        differing = [i for i in range(jobs) if replies[i] != expected[i]]
-        return _audit(fleet, jobs, Counter(plan), differing)
+        replies = [_reply_of(future) for future in futures]
+        found = _audit(fleet)
+
+    names = [weights_named_in(reply) for reply in replies]
+    expected = {}
+    with Fleet(folder / "calm", card, scripted=scripted) as fleet, ThreadPoolExecutor(16) as pool:
+        apis = [fleet.start_api(**PLUGINS)]
+        for weights in range(saboteur.weights + 1):
+            worker, name = fleet.start_worker(weights=weights, **PLUGINS), fleet.name_of(weights)
+            share = [request for request in requests if names[request.number] == {name}]
+            calm = pool.map(lambda request: (request.number, request.fetch(apis)), share)
+            expected.update(calm)
+            worker.terminate()
+            worker.wait()
+    differing = [i for i in range(jobs) if i not in expected or replies[i] != expected[i]]
+    weights = len(set().union(*names))
+    return Outcome(jobs=jobs, faults=Counter(plan), weights=weights, differing=differing, **found)
+
+
+def _reply_of(future):
+    if error := future.exception():
+        print(repr(error), file=sys.stderr)
+    return error or future.result()
 
 
 def _wait_for_generation(fleet, futures):
@@ -139,21 +103,25 @@ def _wait_for_generation(fleet, futures):
     )
 
 
-def _audit(fleet, jobs, faults, differing):
+def _audit(fleet):
     store = fleet.store.client
     logs = [
         [fields["e"][8:].startswith('["e"') for _, fields in store.xrange(key)]
         for key in store.keys(pool_key(fleet.pool, Kind.LOG, "*"))
     ]
-    hashes = store.keys(pool_key(fleet.pool, Kind.JOB, "*"))
-    return Outcome(
-        jobs=jobs,
-        faults=faults,
-        failovers=sum(int(store.hget(key, "failovers")) for key in hashes),
-        differing=differing,
-        logs=len(logs),
-        logs_without_one_ending=sum(sum(endings) != 1 or not endings[-1] for endings in logs),
-    )
+    jobs = [
+        store.hmget(key, "failovers", "affinity")
+        for key in store.keys(pool_key(fleet.pool, Kind.JOB, "*"))
+    ]
+    kept = re.findall(r"finishing (\d+) jobs", "".join(worker.log for worker in fleet.workers))
+    return {
+        "failovers": sum(int(failovers) for failovers, _ in jobs),
+        "outgrown": sum(";context=" in affinity for _, affinity in jobs),
+        "faulted": sum(";not=" in affinity for _, affinity in jobs),
+        "finished_by_draining": sum(map(int, kept)),
+        "logs": len(logs),
+        "logs_without_one_ending": sum(sum(each) != 1 or not each[-1] for each in logs),
+    }
 
 
 def main():

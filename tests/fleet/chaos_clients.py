@@ -96,6 +96,14 @@ def make_requests(rng, count, *, longest):
     return requests
 
 
+def weights_named_in(reply):
+    if isinstance(reply, list):
+        return set().union(*map(weights_named_in, reply))
+    if not isinstance(reply, dict):
+        return set()
+    return {reply.get("system_fingerprint"), *weights_named_in(reply.get("response"))} - {None}
+
+
 def _chat(prompt, length, **fields):
     messages = [{"role": "user", "content": prompt}]
     return "/v1/chat/completions", {"messages": messages, "max_tokens": length, **fields}

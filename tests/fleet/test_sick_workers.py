@@ -2,6 +2,7 @@
 
 from harness import MODEL, scripted
 from harness.fleet import read_events
+from harness.processes import BROKEN
 from harness.waiting import wait_for, wait_for_equal
 from tests.api.batches.rig import answers, row, start_batch, start_chores, wait_for_batch
 from tests.support.plugins import BoostArguments
@@ -28,7 +29,7 @@ def test_a_worker_whose_every_forward_pass_raises_passes_its_jobs_on_and_leaves(
     results = [fleet.finish(job_id)["result"]["choices"] for job_id in job_ids]
     assert results == [fleet.finish(fleet.submit(body))["result"]["choices"]] * 100
     assert broken.wait() == 1 and broken.pid not in fleet.live_workers()
-    assert "has left the fleet" in broken.log and "fallen off the bus" in broken.log
+    assert "has left the fleet" in broken.log and BROKEN in broken.log
 
 
 def test_broken_workers_one_after_another_fail_no_job(fleet):
