@@ -105,15 +105,13 @@ class HandWorker:
     async def begin(self):
         """Claims a job and logs its first token."""
         [claim] = await self.claim()
-        await self.write(claim, 0, 1)
+        await self.write(claim, 0, 1, context_tokens=4)
         return claim
 
-    async def write(self, claim, start, stop, *, ending=None, text="t"):
+    async def write(self, claim, start, stop, *, ending=None, text="t", **fields):
         """Logs tokens `start` to `stop`. Returns whether the job is still held."""
         events = [encode_event(event).decode() for event in tokens(start, stop, text)]
-        write = Write(
-            claim.job_id, claim.lease, start, events, stop, 0, ending, context_tokens=stop + 3
-        )
+        write = Write(claim.job_id, claim.lease, start, events, stop, 0, ending, **fields)
         reply = await self.consumer.exchange([write], [Room(0, 0) for _ in Lane])
         return claim.job_id not in reply.gone
 

@@ -60,7 +60,7 @@ async def test_a_job_whose_weights_have_gone_fails_only_once_others_are_all_that
 @pytest.mark.parametrize("lane", [Lane.INTERACTIVE, Lane.BATCH])
 async def test_a_job_that_has_grown_past_all_waits_long_for_a_larger_worker(broker, server, lane):
     large, job_id = await broker.join("large"), await broker.submit(lane=lane)
-    await large.write(await large.begin(), 1, 200)
+    await large.write(await large.begin(), 1, 200, context_tokens=203)
     await large.claim(leaving=True)
     assert await (await broker.join("small", context=100)).claim() == []
     assert await status_after(500, broker, server, job_id) is Status.QUEUED
