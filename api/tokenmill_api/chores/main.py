@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _UNHOOKED_POLL_SECONDS = 15
 # A row that is refused is refused for good, so the largest worker gets this long to come back.
 _LARGEST_WORKER_SECONDS = 600
+_WORKER_POLL_SECONDS = 5
 
 
 def run(settings: ChoresSettings) -> None:
@@ -55,6 +56,7 @@ def run(settings: ChoresSettings) -> None:
 @dataclass(frozen=True, slots=True)
 class _Runner(ChoreRunner):
     outboxes: Outboxes
+    pools: Pools
 
 
 @asynccontextmanager
@@ -73,7 +75,7 @@ async def _open_runner(
         # A thread for each tenant, so that none waits for another's destination.
         webhooks = Webhooks(outboxes, destinations, session)
         duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
-        yield _Runner(ledger.agenda, duties, outboxes)
+        yield _Runner(ledger.agenda, duties, outboxes, pools)
 
 
 async def _serve(
@@ -85,10 +87,13 @@ async def _serve(
 ) -> None:
     open_runner = partial(_open_runner, settings, models, storage, destinations)
     async with open_runner() as runner:
+        await _look_at_workers(runner.pools)
         dispatcher = ChoreDispatcher(runner, connection, open_runner)
         seconds = POLL_SECONDS if destinations else _UNHOOKED_POLL_SECONDS
         working = asyncio.gather(
-            _watch_outboxes(runner.outboxes, runner.agenda, dispatcher, seconds), dispatcher.run()
+            _watch_outboxes(runner.outboxes, runner.agenda, dispatcher, seconds),
+            _watch_workers(runner.pools),
+            dispatcher.run(),
         )
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, working.cancel)
@@ -98,6 +103,19 @@ async def _serve(
                 await working
         finally:
             await dispatcher.stop()
+
+
+async def _look_at_workers(pools: Pools) -> None:
+    """So that a batch which starts while the largest worker restarts knows to expect it back."""
+    with suppress(StoreUnavailable):
+        for pool in pools:
+            await pool.state()
+
+
+async def _watch_workers(pools: Pools) -> None:
+    while True:
+        await asyncio.sleep(_WORKER_POLL_SECONDS)
+        await _look_at_workers(pools)
 
 
 async def _watch_outboxes(
