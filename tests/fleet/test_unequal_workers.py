@@ -8,6 +8,7 @@ import pytest
 from harness import MODEL
 from harness.waiting import wait_for, wait_for_equal
 from harness.weights import copy_model
+from tests.api.batches.rig import COMPLETIONS, row, start_batch, start_chores, wait_for_batch
 from tests.support.unserved import wait_longer
 
 DRY = {"prompt": "On", "max_tokens": 4, "logits_processor_args": {"dry": {"multiplier": 1.0}}}
@@ -122,6 +123,36 @@ def test_a_small_fleet_says_what_fits_refuses_more_and_ends_a_reply_there(fleet,
         "length",
         2048,
     )
+
+
+@pytest.mark.parametrize(
+    ("length", "max_tokens", "kept"), [(500, 28, 100), (9, 4096, 9), (500, 4096, 127)]
+)
+def test_a_prompt_is_truncated_to_what_fits_the_fleet(fleet, length, max_tokens, kept):
+    http = fleet.start_api().http
+    fleet.start_worker(max_model_len=128)
+    wait_for(fleet.live_workers, "the worker's report")
+    body = {"prompt": prompt_of(length), "max_tokens": max_tokens, "truncate_prompt_tokens": -1}
+    assert http.post("/v1/completions", json=body).json()["usage"]["prompt_tokens"] == kept
+
+
+@pytest.mark.parametrize("had_a_large_worker", [False, True])
+def test_a_long_batch_row_is_refused_unless_a_larger_worker_may_be_back(fleet, had_a_large_worker):
+    client = fleet.start_api().client()
+    for size in (2048, 8192)[: 1 + had_a_large_worker]:
+        fleet.start_worker(kv_cache_tokens=size)
+    wait_for_equal(lambda: len(fleet.live_workers()), len(fleet.workers), "the workers")
+    start_chores(fleet)
+    if had_a_large_worker:
+        fleet.workers[1].terminate()
+        fleet.workers[1].wait()
+    rows = [row("long", url=COMPLETIONS, prompt=prompt_of(3000), max_tokens=1)]
+    batch = start_batch(client, rows, COMPLETIONS)
+    if had_a_large_worker:
+        wait_for(lambda: fleet.http.get("/v1/fleet").json()["unserved"], "the row to wait")
+        fleet.start_worker()
+    counts = wait_for_batch(client, batch).request_counts
+    assert (counts.completed, counts.failed) == ((1, 0) if had_a_large_worker else (0, 1))
 
 
 def test_a_prompt_accepted_before_any_worker_is_refused_once_they_are_too_small(fleet):

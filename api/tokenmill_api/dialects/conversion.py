@@ -68,9 +68,13 @@ def _encode(prompts: Prompts, asked: Generation, model: ServedModel) -> list[lis
 
 def _tokens_to_keep(asked: Generation, model: ServedModel) -> int | None:
     keep, stated = asked.truncate_prompt_tokens, asked.length.stated
+    context_length, fleet_length = model.card.context_length, model.fleet_context.length
     if keep == -1:
-        return max(1, model.fleet_context.length - (1 if stated is None else stated))
-    context_length = model.card.context_length
+        reply = 1 if stated is None else stated
+        if reply < fleet_length:
+            return fleet_length - reply
+        # No prompt is short enough for the whole reply, so the reply is what gives way.
+        return max(1, min(context_length - reply, fleet_length - 1))
     if keep is not None and not 1 <= keep <= context_length:
         raise RequestError(
             f"'truncate_prompt_tokens' must be -1, or from 1 to {context_length}.",
