@@ -43,3 +43,15 @@ def test_a_worker_that_cannot_start_beside_one_that_serves_is_retried_and_is_not
     wait_for(lambda: broken.tend() or broken.pid is None)
     wait_for(lambda: broken.tend() or broken.pid)
     assert pool._demand(state(0, sound), 0).loading_workers == 0
+
+
+def test_unserved_jobs_call_for_a_first_worker_and_for_no_second(pool):
+    def unserved(*serving):
+        return PoolState(state(0, *serving).workers, [LaneState(Lane.BATCH, 5, 5, 60, unserved=5)])
+
+    assert pool._demand(unserved(), 0).waiting_jobs == 5
+    pool.observe(state(1))
+    pool.resize()
+    pool.children[0].tend()
+    pool.observe(unserved(pool.children[0]))
+    assert pool._demand(unserved(pool.children[0]), 0).waiting_jobs == 0

@@ -99,8 +99,10 @@ class WorkerPool:
                     child.replace()
 
     def _demand(self, state: PoolState, jobs_elsewhere: int) -> Demand:
-        waiting = sum(lane.waiting for lane in state.backlog)
-        unfinished = sum(lane.unfinished for lane in state.backlog)
+        # A job that others cannot run may be one for this pool's own workers.
+        lanes = state.backlog if self.num_serving else state.lanes
+        waiting = sum(lane.waiting for lane in lanes)
+        unfinished = sum(lane.unfinished for lane in lanes)
         # One that keeps failing would otherwise be loading for ever, and hold the pool at its size.
         loading = sum(
             child.is_on_first_try and child.pid not in self._serving_pids for child in self.active
@@ -108,7 +110,7 @@ class WorkerPool:
         return Demand(
             unfinished_jobs=max(waiting, unfinished - jobs_elsewhere),
             waiting_jobs=waiting,
-            oldest_waiting_seconds=max(lane.oldest_waiting_seconds for lane in state.backlog),
+            oldest_waiting_seconds=max(lane.oldest_waiting_seconds for lane in lanes),
             serving_workers=self.num_serving,
             loading_workers=loading,
             max_batch=self._max_batch,
