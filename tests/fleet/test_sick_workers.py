@@ -41,19 +41,47 @@ def test_broken_workers_one_after_another_fail_no_job(fleet):
     assert {fleet.finish(job_id)["status"] for job_id in job_ids} == {"completed"}
 
 
-def test_a_worker_leaves_if_others_complete_the_jobs_that_it_keeps_failing(fleet):
+def test_a_worker_drains_and_leaves_if_others_complete_the_jobs_that_it_keeps_failing(fleet):
     sound = ["tests.support.plugins:boost"]
     fleet.start_api(logits_processor=sound)
-    fleet.start_worker(logits_processor=sound, max_batch=1)
-    sick = fleet.start_worker(logits_processor=[f"{__name__}:boost"])
+    sick = fleet.start_worker(logits_processor=[f"{__name__}:boost"], step_seconds=0.02)
+    fleet.wait_for_tokens(its_own := fleet.submit({"prompt": "On", "max_tokens": 8000}))
+    fleet.start_worker(logits_processor=sound, max_batch=1, weights=1)
+    wait_for_equal(lambda: len(fleet.live_workers()), 2, "both workers")
     body = {"prompt": "On", "max_tokens": 2, "logits_processor_args": {"boost": {"token_id": 99}}}
 
-    def has_left():
+    def is_draining():
         assert fleet.finish(fleet.submit(body))["status"] == "completed"
-        return not sick.is_alive
+        return fleet.live_workers()[sick.pid]["is_draining"]
 
-    wait_for(has_left, "the worker to leave")
+    wait_for(is_draining, "the worker to fall sick")
+    fleet.wait_for_tokens(its_own, fleet.job(its_own)["progress"]["generated_tokens"] + 5)
+    fleet.http.post(f"/v1/jobs/{its_own}/cancel")
+    assert sick.wait() == 1
     assert "other workers then completed" in sick.log and "processor_failed" in sick.log
+
+
+def test_a_choice_that_always_fails_is_not_retried_for_as_long_as_another_goes_on(fleet):
+    fleet.start_api(max_attempts=3)
+    worker = fleet.start_worker()
+    job = fleet.finish(fleet.submit({"prompt": ["Sound", scripted.NAN], "max_tokens": 200}))
+    assert (job["error"]["code"], worker.log.count("met a fault")) == ("invalid_logits", 3)
+
+
+def test_a_suspect_that_would_get_no_place_does_not_close_a_worker_to_a_higher_lane(fleet):
+    http = fleet.start_api().http
+    worker = fleet.start_worker(max_batch=4, step_seconds=0.02)
+    wide = {"prompt": "On", "n": 4, "max_tokens": 8000, "stream": True}
+    with http.stream("POST", "/v1/completions", json=wide) as response:
+        events = read_events(response)
+        next(events)
+        worker.freeze()
+        suspect = fleet.submit({"prompt": "Sound", "max_tokens": 2})
+        fleet.store.client.hset(pool_key(fleet.pool, Kind.JOB, suspect), "strikes", 2)
+        worker.thaw()
+        assert http.post("/v1/completions", json={"prompt": "Now", "max_tokens": 2}).is_success
+        assert fleet.job(suspect)["status"] == "queued"
+    assert fleet.finish(suspect)["status"] == "completed"
 
 
 def test_requests_that_fail_everywhere_fail_alone_and_drive_no_worker_out(fleet):

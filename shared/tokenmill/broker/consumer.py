@@ -60,6 +60,9 @@ class Room(msgspec.Struct):
     tokens: int
     in_use: bool = False
     """Whether the worker runs a job of this lane."""
+    overbooked_tokens: int = 0
+    """Of `tokens`, what more urgent jobs may take beyond their shares. A suspect does not count
+    on it, since the worker claims nothing for as long as a suspect waits in its engine."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,8 @@ class Claim:
     """On its last attempt: the worker starts nothing else until it has logged a token."""
     failed_over: bool
     """Its last worker was lost."""
+    is_out_of_faults: bool = False
+    """It has had all the faults that it may, so the next is its own if the worker is sound."""
 
     def read(self) -> tuple[Job, list[Event]]:
         """The job and its log so far. Raises ValueError for what this release cannot read."""
@@ -92,6 +97,8 @@ class ExchangeResult:
     claims: list[Claim]
     next_expiry_seconds: float
     """When some worker's leases run out, unless it renews them."""
+    has_left: bool = False
+    """The worker is out of the fleet, and no job is left to it."""
 
 
 class Consumer:
@@ -112,6 +119,7 @@ class Consumer:
         """`fingerprint` is the exact one. By default the worker takes all that fits `capacity`."""
         self._store = store
         self._pool = pool
+        self._lease_seconds = lease_seconds
         self.wake_channel = pool_key(pool, Kind.WAKE, worker_id)
         self.weights = weights
         self.abilities = abilities or Abilities(
@@ -150,7 +158,12 @@ class Consumer:
         `finishing` after a first such exchange has left it with some.
         """
         if report:
-            report = msgspec.structs.replace(report, abilities=self.abilities, is_draining=draining)
+            report = msgspec.structs.replace(
+                report,
+                abilities=self.abilities,
+                is_draining=draining,
+                lease_seconds=self._lease_seconds,
+            )
         # Random, because a counter repeats when the store loses its last writes.
         lease = secrets.token_hex(8)
         request = self._constants | {
@@ -164,16 +177,17 @@ class Consumer:
             "finishing": finishing,
             "reap": self._store.settled,
         }
-        gone, claims, next_expiry_ms = await self._store.run(
+        gone, claims, next_expiry_ms, has_left = await self._store.run(
             "exchange", self._pool, msgspec.json.encode(request)
         )
         return ExchangeResult(
             [job_id.decode() for job_id in gone],
             [
-                Claim(id_.decode(), lease, record, log, length, priority, bool(last), bool(lost))
-                for id_, record, log, length, priority, last, lost in claims
+                Claim(id_.decode(), lease, record, log, length, priority, *map(bool, flags))
+                for id_, record, log, length, priority, *flags in claims
             ],
             next_expiry_ms / 1000,
+            bool(has_left),
         )
 
     async def read_log(self, job_id: str) -> list[Event]:

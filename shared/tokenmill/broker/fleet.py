@@ -35,6 +35,7 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     """None from a worker of release 1."""
     is_draining: bool = False
     """It has been told to stop, and is finishing the jobs that need its weights."""
+    lease_seconds: float | None = None
 
     @property
     def max_model_len(self) -> int:

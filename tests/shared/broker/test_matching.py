@@ -1,10 +1,13 @@
 """Which workers are woken for a job, and which may claim it."""
 
 import random
+from functools import partial
 
 import pytest
 
 from tests.shared.broker.conftest import COMPLETED, POOL, holding, ids, new_job
+from tokenmill.broker.consumer import Room
+from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Terms
 from tokenmill.jobs import Job, Lane, Status
 from tokenmill.params import SamplingParams
@@ -161,6 +164,26 @@ async def test_the_last_worker_of_its_weights_takes_over_what_its_peers_handed_b
     await broker.join("new", weights="new")
     await first.drain(holding(await first.begin(), 1))
     assert ids(await last.drain()) == [job_id]
+
+
+async def test_a_draining_worker_stays_for_a_job_that_it_has_no_room_for_yet(broker):
+    old, job_id = await broker.join("old"), await broker.submit()
+    await old.claim(0, writes=[holding(await old.begin(), 1, hands_back=True)])
+    await broker.join("new", weights="new")
+    full = [Room(0, 0) for _ in Lane]
+    drain = partial(old.consumer.exchange, [], full, report=old.report, draining=True)
+    assert not (await drain()).has_left
+    await broker.producer.cancel(job_id)
+    assert (await drain()).has_left
+
+
+async def test_a_draining_worker_leaves_nothing_to_a_peer_that_has_fallen_silent(broker, server):
+    old, job_id = await broker.join("old"), await broker.submit()
+    await broker.join("dead")
+    await broker.join("new", weights="new")
+    server.client.zincrby(pool_key(POOL, Kind.HEARTBEATS), -2000, "dead")
+    await old.drain(holding(await old.begin(), 1))
+    assert await broker.status(job_id) is Status.IN_PROGRESS
 
 
 @pytest.mark.parametrize("seed", range(10))

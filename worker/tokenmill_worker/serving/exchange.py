@@ -52,7 +52,7 @@ class Exchanger:
         self._held_jobs = HeldJobs(consumer, engine_loop, observer, self._wanted.set)
         self._next_heartbeat = -math.inf
         self._finish_seconds = finish_seconds
-        self._is_leaving = self._is_finishing = self._is_hurried = False
+        self._is_leaving = self._is_finishing = self._is_hurried = self._has_left = False
 
     @property
     def sickness(self) -> str | None:
@@ -81,17 +81,19 @@ class Exchanger:
         Unless `at_once`, it first finishes those that the others cannot continue for their weights.
         """
         self._is_leaving = True
-        self._is_hurried |= at_once or not self._finish_seconds
+        self._is_hurried |= at_once
         self._wanted.set()
 
     async def run(self) -> None:
-        await self._exchange_until(lambda: self._is_leaving)
-        if self._is_hurried or self.sickness or await self._drain():
+        health = self._held_jobs.health
+        await self._exchange_until(lambda: self._is_leaving or bool(health.sickness))
+        is_hurried = self._is_hurried or not self._finish_seconds
+        if is_hurried or health.is_broken or await self._drain():
             await self._hand_everything_back()
 
     async def _exchange_until(self, is_done: Callable[[], bool], *, draining: bool = False) -> None:
         loop = asyncio.get_running_loop()
-        while not (is_done() or self.sickness):
+        while not (is_done() or self._held_jobs.health.is_broken):
             self._wanted.clear()
             try:
                 reply = await self._exchange(draining)
@@ -119,7 +121,7 @@ class Exchanger:
             finishing=self._is_finishing,
         )
         self._held_jobs.apply(writes, reply)
-        self._is_finishing = draining
+        self._is_finishing, self._has_left = draining, reply.has_left
         if is_heartbeat:
             self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
             self._held_jobs.shed_overgrown()
@@ -136,14 +138,14 @@ class Exchanger:
         except TimeoutError:
             logger.warning(_NOT_HANDED_BACK)
             return False
-        if held.is_empty:
+        if self._has_left:
             logger.info(_HANDED_BACK, count)
             return False
         message = "finishing %d jobs that need these weights, for up to %g s (--finish-seconds)"
         logger.info(message, held.num_running, self._finish_seconds)
         with suppress(TimeoutError):
             async with asyncio.timeout(self._finish_seconds):
-                await exchange_until(lambda: held.is_empty or self._is_hurried)
+                await exchange_until(lambda: self._has_left or self._is_hurried)
         return True
 
     async def _hand_everything_back(self) -> None:

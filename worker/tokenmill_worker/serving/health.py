@@ -49,6 +49,11 @@ class Health:
         self._faults: dict[str, Ended] = {}  # by job, since this worker last completed one
         self._completed_elsewhere = 0
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether it can run nothing at all. A worker that is only sick can still drain."""
+        return self._failed_probes >= _FAULTS_IN_A_ROW
+
     def on_fault(self, job_id: str, fault: Ended) -> None:
         logger.warning("job %s met a fault here: %s (%s)", job_id, fault.message, fault.code)
         self._faults[job_id] = fault
@@ -76,7 +81,7 @@ class Health:
     def on_probe_ended(self, ending: Ended) -> None:
         self.probe, self.is_in_doubt = None, ending.status is not Status.COMPLETED
         self._failed_probes = self._failed_probes + 1 if self.is_in_doubt else 0
-        if self._failed_probes >= _FAULTS_IN_A_ROW:
+        if self.is_broken:
             self._fall_sick("test jobs of its own in a row", ending)
         self._on_probed(not self.is_in_doubt)
 

@@ -50,10 +50,6 @@ class HeldJobs:
     def num_running(self) -> int:
         return sum(not lease.ending for lease in self._leases.values())
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self._leases or self._refusals)
-
     def writes(self) -> list[Write]:
         return [*(lease.to_write() for lease in self._leases.values()), *self._refusals.values()]
 
@@ -72,7 +68,7 @@ class HeldJobs:
             elif may_be_the_workers(event):
                 self.health.on_fault(lease.job.id, event)
                 lease.fault = event
-                if lease.state is not LeaseState.ISOLATED:  # which waits for the probe
+                if not lease.is_last_try:  # which waits for the probe
                     lease.advance(LeaseState.STOPPED)
             else:
                 lease.record(event)
@@ -100,9 +96,9 @@ class HeldJobs:
             self._make_way(displaced(self._leases.values(), self._capacity))
 
     def _on_probed(self, has_passed: bool) -> None:
-        """A fault on a job's last attempt is the request's only if the worker is sound."""
+        """A fault on a job's last try is the request's only if the worker is sound."""
         for lease in self._leases.values():
-            if lease.fault and lease.state is LeaseState.ISOLATED:
+            if lease.fault and lease.is_last_try:
                 if has_passed:
                     lease.ending = lease.fault
                 lease.advance(LeaseState.ENDED if has_passed else LeaseState.STOPPED)
@@ -128,6 +124,7 @@ class HeldJobs:
             lease = JobLease(job, claim.lease, claim.priority, Footprint.of(job), state)
             lease.logged, lease.weights = claim.log_length, self._consumer.weights
             lease.max_model_len = self._abilities.max_model_len
+            lease.is_out_of_faults = claim.is_out_of_faults
             self._leases[job.id] = lease
             if len(log) == claim.log_length:
                 lease.replay(log)
@@ -172,7 +169,7 @@ class HeldJobs:
                 log = await self._consumer.read_log(lease.job.id)
             except ValueError as error:
                 lease.fault = Ended(*_unreadable(error))
-                if lease.state is LeaseState.ISOLATED:
+                if lease.is_last_try:
                     lease.record(lease.fault)
                 lease.advance(LeaseState.STOPPED)
                 self._on_change()

@@ -56,6 +56,8 @@ class JobLease:
     """It has logged a token or finished a choice in this tenure."""
     fault: Ended | None = field(default=None, init=False)
     """A failure that may be the worker's, and so is not yet the job's ending."""
+    is_out_of_faults: bool = field(default=False, init=False)
+    """As its claim says."""
     lacks: Sequence[str] = field(default=(), init=False)
     """The features for want of which the worker declines the job."""
     withheld: list[Event] = field(default_factory=list, init=False)
@@ -113,6 +115,11 @@ class JobLease:
     @property
     def takes_room(self) -> bool:
         return self.state <= LeaseState.RUNNING
+
+    @property
+    def is_last_try(self) -> bool:
+        """Whether a fault would now end the job, on a worker that is sound."""
+        return self.state is LeaseState.ISOLATED or (self.is_out_of_faults and self.takes_room)
 
     @property
     def needed_tokens(self) -> int:

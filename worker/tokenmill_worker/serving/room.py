@@ -61,7 +61,7 @@ def is_discounted(lease: JobLease, capacity: Capacity) -> bool:
 def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
     """For each lane, what is left by the jobs that are at least as urgent."""
     room = {lane: Room(capacity.sequences, capacity.tokens) for lane in Lane}
-    by_priority = list(room.values())
+    by_priority, wanted_places = list(room.values()), [0] * len(Lane)
     for lease in leases:
         if lease.state is LeaseState.ISOLATED:
             return [Room(0, 0) for _ in Lane]
@@ -72,6 +72,13 @@ def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
         for each in by_priority[lease.priority :]:
             each.sequences -= sequences
             each.tokens -= tokens
+        whole = lease.footprint.most_tokens - lease.shared_tokens
+        for below in range(lease.priority + 1, len(Lane)):
+            wanted_places[below] += lease.job.num_choices - lease.finished_choices
+            by_priority[below].overbooked_tokens += max(whole - tokens, 0)
+    for each, places in zip(by_priority, wanted_places, strict=True):
+        if places >= capacity.sequences:
+            each.overbooked_tokens = capacity.tokens
     return by_priority
 
 

@@ -60,7 +60,7 @@ class WorkerService:
 
         If the engine breaks or hangs, the process exits without handing its jobs back. The leases
         then run out, which is what counts an attempt against a job that kills its workers. A sick
-        worker hands them back first.
+        worker leaves as at SIGTERM, and then exits with 1.
         """
         with _stop_signals() as signals:
             talker = threading.Thread(target=self._talk, args=(signals,), name="store")

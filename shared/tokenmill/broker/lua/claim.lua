@@ -59,6 +59,14 @@ local function first_in_line(request, lane)
   end
 end
 
+-- Whatever room the worker has just now.
+local function has_jobs_waiting(request)
+  for _, lane in ipairs(LANES) do
+    if first_in_line(request, lane) then return true end
+  end
+  return clearances == 0
+end
+
 -- Whether a job of a starving lane now runs at `priority`. A suspect displaces no higher lane.
 local function is_promoted(request, job, rank, priority)
   for above = priority + 1, rank - 1 do
@@ -88,7 +96,8 @@ local function make_room(request, job, priority)
   local capacity, room = request.capacity, request.room[priority]
   local is_current = job.needed_at == job.generated_tokens
   local needed = is_current and tonumber(job.needed_tokens) or format_1.needed_tokens(job)
-  if room.sequences <= 0 or room.tokens < math.min(needed, capacity.tokens) then return false end
+  local tokens = room.tokens - (job.is_suspect and room.overbooked_tokens or 0)
+  if room.sequences <= 0 or tokens < math.min(needed, capacity.tokens) then return false end
   for rank, each in ipairs(request.room) do
     each.sequences = each.sequences - (job.choices - job.finished_choices)
     each.tokens = each.tokens - math.max(needed, job.most_tokens)
@@ -112,11 +121,12 @@ local function take(request, job, turn, priority)
     'worker', request.worker, 'progressed', 0, 'excused', job.is_suspect and 1 or 0)
   redis.call('HSETNX', hash, 'started_ms', now_ms)
   -- Only the loss of a worker starts a new attempt; a job that was handed back continues its own.
-  local state = read_job(job.id, 'record', 'length', 'failovers', 'attempts')
+  local state = read_job(job.id, 'record', 'length', 'failovers', 'attempts', 'faults')
   redis.call('HSET', hash, 'attempts', state.failovers + 1)
   local failed_over = state.attempts ~= '0' and state.failovers + 1 > tonumber(state.attempts)
+  local is_out_of_faults = (state.faults or 0) + 1 >= tonumber(job.max_attempts)
   return {job.id, state.record, read_short_log(job.id, state.length), tonumber(state.length),
-    priority - 1, job.is_suspect and 1 or 0, failed_over and 1 or 0}
+    priority - 1, job.is_suspect and 1 or 0, failed_over and 1 or 0, is_out_of_faults and 1 or 0}
 end
 
 -- Returns the claims, whether the worker is now full, and the job that it had no room for. A

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- A worker's one round trip a step: renew, write, hand back and claim. It runs at the memory
 -- limit too, since accepted work is never dropped. ARGV: consumer.py's request, as JSON.
--- Returns: the jobs that the worker no longer holds, its new claims, and the milliseconds until
--- it should call again, which is when the next worker's leases run out.
+-- Returns: the jobs that the worker no longer holds, its new claims, the milliseconds until it
+-- should call again, which is when the next worker's leases run out, and whether it has left.
 -- include pool
 -- include lifecycle
 -- include claim
@@ -51,6 +51,8 @@ local function note_cause(write)
   for _, feature in ipairs(write.lacks) do change_affinity(write.id, with_term, feature) end
   if write.cause ~= 'fault' then return end
   redis.call('HINCRBY', hash, 'strikes', 1)
+  -- A token clears the strikes, but may be that of another choice than the one that always fails.
+  redis.call('HINCRBY', hash, 'faults', 1)
   if not is_left_to_release_1(needs_of(write.id), worker) then
     change_affinity(write.id, with_term, 'not=' .. worker)
   end
@@ -114,7 +116,7 @@ end
 
 if request.leaving then
   remove_worker(worker, hand_back)
-  return {gone, {}, 0}
+  return {gone, {}, 0, 1}
 end
 if reconcile then
   -- What the worker did not list, it has given up, or it never heard of the claim.
@@ -130,10 +132,12 @@ if not request.draining then
   redis.call('ZADD', key('room'), is_full and math.min(places, 0) or places, worker)
   -- It may have been woken for that job, so another is woken in its place.
   if had_room then wake_worker(needs_of(left_out.id), 0) end
-elseif #claims == 0 and not next(held_entries) then
-  -- In this same step, or a job might yet be left to a worker that is about to exit.
-  remove_worker(worker, hand_back)
 end
+-- In this same step, or a job might yet be left to a worker that is about to exit.
+local has_left = request.draining and #claims == 0 and not next(held_entries)
+  and not has_jobs_waiting(request)
+if has_left then remove_worker(worker, hand_back) end
 
 local next_expiry = redis.call('ZRANGE', key('heartbeats'), 0, 0, 'WITHSCORES')[2]
-return {gone, claims, clearances > 0 and (next_expiry or now_ms) - now_ms or 0}
+return {gone, claims, clearances > 0 and (next_expiry or now_ms) - now_ms or 0,
+  has_left and 1 or 0}

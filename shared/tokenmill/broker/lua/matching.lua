@@ -47,7 +47,8 @@ local function profile_of(report)
   return {id = report.id, stays = not report.is_draining, is_release_1 = is_release_1,
     exact_fingerprint = report.fingerprint, fingerprint = abilities.fingerprint,
     weights = report.weights, continues_across_weights = abilities.continues_across_weights,
-    features = features, max_model_len = abilities.max_model_len}
+    features = features, max_model_len = abilities.max_model_len,
+    lease_seconds = tonumber(report.lease_seconds)}
 end
 
 -- A report is decoded when it is first needed, which on the usual paths is one at most.
@@ -97,6 +98,12 @@ local function serves(worker, needs)
   return not lack(worker, needs) and (worker.stays or needs.weights == worker.weights)
 end
 
+-- A worker calls at least once a second, so one that has not may be dead, though not yet reaped.
+local function is_silent(worker)
+  local expiry = worker.lease_seconds and redis.call('ZSCORE', key('heartbeats'), worker.id)
+  return expiry and now_ms > expiry - worker.lease_seconds * 1000 + 1500
+end
+
 -- Whether a draining worker has to finish a job, as those that stay have another model or other
 -- weights. Once it `is_finishing`, it does not give up a job because they are away for a moment.
 local function must_finish(needs, is_finishing)
@@ -105,7 +112,7 @@ local function must_finish(needs, is_finishing)
     if not peer.stays then return false end
     local lacked = lack(peer, needs)
     is_superseded = is_superseded or lacked == 'model' or lacked == 'weights'
-    return not lacked
+    return not lacked and not is_silent(peer)
   end)
   return is_superseded and not heir
 end
