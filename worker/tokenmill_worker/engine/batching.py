@@ -8,6 +8,7 @@ from collections import abc
 from tokenmill.events import Ended, Event, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
+from tokenmill_worker.engine.checks import check_prompts, too_large
 from tokenmill_worker.engine.choices import Choice, Progress
 from tokenmill_worker.engine.overlap import Overlap
 from tokenmill_worker.engine.passes import Forward, Results, Work
@@ -80,7 +81,7 @@ class BatchingEngine:
             context_length=self._context_length,
             window=self.capacity.sequences,
         )
-        if failure := _check_prompts(job.prompts, self._context_length):
+        if failure := check_prompts(job.prompts, self._context_length):
             self._fail(progress, failure)
             return
         self._events += [(job.id, finished) for finished in progress.replay(log)]
@@ -132,7 +133,7 @@ class BatchingEngine:
             scores = unread and job.params.prompt_logprobs is not None
             sequence = Sequence(progress.group, prompt + output.token_ids, 0 if scores else None)
             if len(sequence.token_ids) > self.capacity.tokens:
-                self._fail(progress, _too_large(sequence, self.capacity.tokens))
+                self._fail(progress, too_large(sequence, self.capacity.tokens))
                 return
             slot = self._sampler.open(job.params, index, prompt)
             proposer = NgramProposer(sequence.token_ids) if self._speculate else None
@@ -216,7 +217,7 @@ class BatchingEngine:
             sequence.token_ids.append(draw.token_id)
             choice.slot.advance(draw.token_id)
         if len(sequence.token_ids) > self.capacity.tokens:
-            self._fail(choice.progress, _too_large(sequence, self.capacity.tokens))
+            self._fail(choice.progress, too_large(sequence, self.capacity.tokens))
         elif led or choice.output.finished:
             self._move_on(choice)
         return not choice.closed
@@ -263,26 +264,3 @@ class BatchingEngine:
         self.stats.preemptions = self._scheduler.num_preemptions
         wanted = sum(progress.num_tokens_to_start for progress in self._jobs.values())
         self.stats.free_tokens = self._pool.num_available * self._pool.block_size - wanted
-
-
-def _check_prompts(prompts: list[list[int]], context_length: int) -> RowFailure | None:
-    """The front end checks all this too, but one job that slipped by would stop the whole batch."""
-    for index, prompt in enumerate(prompts):
-        if not prompt:
-            return RowFailure("invalid_prompt", f"prompt {index} is empty")
-        if min(prompt) < 0 or max(prompt) >= 2**31:
-            return RowFailure("invalid_prompt", f"prompt {index} holds an impossible token id")
-        if len(prompt) > context_length:
-            return RowFailure(
-                "context_length_exceeded",
-                f"prompt {index} has {len(prompt)} tokens, and the context holds {context_length}",
-            )
-    return None
-
-
-def _too_large(sequence: Sequence, capacity: int) -> RowFailure:
-    return RowFailure(
-        "kv_cache_too_small",
-        f"a sequence of {len(sequence.token_ids)} tokens cannot fit this worker's KV cache, "
-        f"which holds {capacity}",
-    )
