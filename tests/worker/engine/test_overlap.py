@@ -207,7 +207,7 @@ def test_a_stop_wastes_one_position_and_counts_nothing(tiny, params, num_wasted)
     job = make_job(tiny, script_text("abcdef"), logprobs=1, **params)
     other = make_job(tiny, "x", id="other", max_tokens=6)
     model = Recorder(ScriptedModel(tiny))
-    engine, serial = make_engine(tiny, model, overlap=True), make_engine(tiny)
+    engine, serial = make_engine(tiny, model, overlap=True), make_engine(tiny, ScriptedModel(tiny))
     logs = run_all(engine, [job, other])
     assert logs == run_all(serial, [job, other])
     assert model.num_tokens == len(job.prompts[0]) + 2 + num_wasted + 6
