@@ -14,7 +14,7 @@ from tokenmill_worker.engine.overlap import Overlap
 from tokenmill_worker.engine.passes import Forward, Results, Work
 from tokenmill_worker.interface import Capacity, EngineStats
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
+from tokenmill_worker.sampling.interface import Deferred, Outcome, RowFailure, Sampler
 from tokenmill_worker.scheduling.blocks import BlockPool
 from tokenmill_worker.scheduling.scheduler import Scheduler
 from tokenmill_worker.scheduling.sequence import Group, Sequence
@@ -22,7 +22,7 @@ from tokenmill_worker.speculation.propose import NgramProposer, max_drafting_tok
 from tokenmill_worker.speculation.verify import verify
 from tokenmill_worker.text.output import OutputRules
 
-_GRAMMAR_POLL_SECONDS = 0.001
+_POLL_SECONDS = 0.001  # while all that is left to do waits for another thread
 
 
 class BatchingEngine:
@@ -42,7 +42,7 @@ class BatchingEngine:
         overlap: bool = False,
     ) -> None:
         """`overlap` launches each pass a step ahead. It pays if the model runs beside the host."""
-        self._sampler = sampler
+        self._open_slot = getattr(sampler, "open_deferrable", sampler.open)
         self._forward = Forward(model, sampler)
         self._tokenizer = tokenizer
         self._eos_token_ids = frozenset(eos_token_ids)
@@ -62,6 +62,7 @@ class BatchingEngine:
             Overlap(self._forward, self._scheduler, self._choices) if plans_ahead else None
         )
         self._compiling: list[Choice] = []
+        self._deferred: dict[Choice, Deferred] = {}
         self._events: list[tuple[str, Event]] = []
         num_tokens = model.num_blocks * model.block_size
         plugins = tuple(getattr(sampler, "plugins", ()))
@@ -98,13 +99,15 @@ class BatchingEngine:
             choices, self._compiling = self._compiling, []
             for choice in choices:
                 self._enqueue(choice)
+        if self._deferred:
+            self._draw_deferred()
         if work := self._next_work():
             for results in (self._overlap or self._forward).run(work):
                 self._apply_prefill(results)
                 self._apply_draws(results)
             self.stats.steps += 1
-        elif self._compiling and not self._events:
-            time.sleep(_GRAMMAR_POLL_SECONDS)
+        elif (self._compiling or self._deferred) and not self._events:
+            time.sleep(_POLL_SECONDS)
         self._measure()
         events, self._events = self._events, []
         return events
@@ -135,7 +138,7 @@ class BatchingEngine:
             if len(sequence.token_ids) > self.capacity.tokens:
                 self._fail(progress, too_large(sequence, self.capacity.tokens))
                 return
-            slot = self._sampler.open(job.params, index, prompt)
+            slot = self._open_slot(job.params, index, prompt)
             proposer = NgramProposer(sequence.token_ids) if self._speculate else None
             choice = Choice(
                 progress, index, output, sequence, slot, leads, [] if scores else None, proposer
@@ -197,8 +200,24 @@ class BatchingEngine:
                 self.stats.draft_tokens += len(trial.drafts)
                 self.stats.accepted_draft_tokens += trial.num_accepted
 
-    def _take(self, choice: Choice, draw: Draw | RowFailure) -> bool:
-        """Gives a choice its next token, and says whether it goes on."""
+    def _draw_deferred(self) -> None:
+        due = {}
+        for choice in [choice for choice in self._deferred if choice.slot.ready]:
+            deferred, sequence = self._deferred.pop(choice), choice.sequence
+            # One that was preempted meanwhile draws from the pass that computes it again.
+            if sequence.num_computed_tokens == len(sequence.token_ids):
+                due[choice] = deferred
+        if not due:
+            return
+        if draws := self._forward.draw_deferred(due):
+            for choice, draw in zip(due, draws, strict=True):
+                self._take(choice, draw)
+        else:
+            for choice in due:  # a pass over its last token traces the fault
+                choice.sequence.num_computed_tokens -= 1
+
+    def _take(self, choice: Choice, draw: Outcome) -> bool:
+        """Gives a choice its next token, and says whether it goes on at once."""
         if choice.closed:
             return False
         if isinstance(draw, RowFailure):
@@ -207,6 +226,10 @@ class BatchingEngine:
         sequence, led = choice.sequence, choice.leads
         # Blocks reach the prefix cache only now that sound logits have come out of them.
         self._pool.commit(sequence, len(sequence.token_ids))
+        if isinstance(draw, Deferred):
+            self._deferred[choice] = draw  # with no token left to compute, it sits out the steps
+            return False
+        self._deferred.pop(choice, None)
         if led:
             self._report_prompt(choice)
         token = Token(choice.index, draw.token_id, choice.output.push(draw.token_id), draw.logprobs)
@@ -254,6 +277,7 @@ class BatchingEngine:
     def _close(self, choice: Choice) -> None:
         choice.closed = True
         del choice.progress.started[choice.index], self._choices[choice.sequence]
+        self._deferred.pop(choice, None)
         self._scheduler.remove(choice.sequence)
         choice.slot.close()
 

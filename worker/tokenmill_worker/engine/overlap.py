@@ -5,6 +5,7 @@
 
 So a row that stops at token N is in pass N+1 too. It is not drawn from, and its blocks may be given
 away at once: the device runs passes in order, and the row writes to no block that is cached.
+A row whose draw N is deferred is in pass N+1 likewise, with a token that is later written over.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,7 +20,7 @@ from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.sampling.interface import Draw
 from tokenmill_worker.scheduling.packing import pack
 from tokenmill_worker.scheduling.scheduler import Scheduler
-from tokenmill_worker.scheduling.sequence import Sequence
+from tokenmill_worker.scheduling.sequence import Chunk, Sequence
 
 _PLACEHOLDER = -1
 
@@ -38,15 +39,16 @@ class _Plan:
 
     work: list[Work]
     batch: Batch
-    gaps: dict[Choice, int]
-    """Where in the batch each of those tokens belongs."""
+    gaps: dict[Choice, tuple[Chunk, int]]
+    """The chunk that lacks each of those tokens, and where in the batch it belongs."""
 
     def fill(self, results: Results) -> Batch:
         token_ids = self.batch.token_ids
         for trial, draw in zip(results.trials, results.draws, strict=True):
-            if (gap := self.gaps.get(trial.owner)) is not None:
-                # A row that failed is about to be closed, so any token will do.
-                token_ids[gap] = draw.token_id if isinstance(draw, Draw) else 0
+            if gap := self.gaps.get(trial.owner):
+                chunk, place = gap
+                chunk.is_void = not isinstance(draw, Draw)
+                token_ids[place] = draw.token_id if isinstance(draw, Draw) else 0
         return self.batch
 
 
@@ -64,7 +66,7 @@ class Overlap:
     def work_in_flight(self) -> list[Work]:
         """What is still wanted of the pass on the device. If anything is, it must be run next."""
         work = self._flight.work if self._flight else []
-        wanted = [each for each in work if not each[0].closed]
+        wanted = [(choice, chunk) for choice, chunk in work if not (choice.closed or chunk.is_void)]
         if not wanted:
             self._flight = None
         return wanted
@@ -96,7 +98,7 @@ class Overlap:
             batch = pack(chunks)
         planned = [(self._choices[chunk.sequence], chunk) for chunk in chunks]
         gaps = {
-            choice: start
+            choice: (chunk, start)
             for (choice, chunk), start in zip(planned, batch.query_starts.tolist(), strict=False)
             if chunk.end > len(chunk.sequence.token_ids)
         }

@@ -1,7 +1,7 @@
 """Runs a step's forward pass and first draws, and pins any fault on the job that caused it."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
@@ -11,7 +11,7 @@ from tokenmill.events import Logprobs
 from tokenmill_worker.engine.choices import Choice
 from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.model.interface import Model
-from tokenmill_worker.sampling.interface import Draw, RowFailure, Sampler
+from tokenmill_worker.sampling.interface import Deferred, Outcome, RowFailure, Sampler
 from tokenmill_worker.scheduling.packing import pack
 from tokenmill_worker.scheduling.sequence import Chunk
 from tokenmill_worker.speculation.verify import Trial
@@ -19,7 +19,7 @@ from tokenmill_worker.speculation.verify import Trial
 logger = logging.getLogger(__name__)
 
 Work: TypeAlias = tuple[Choice, Chunk]
-Outcome = TypeVar("Outcome")
+Returned = TypeVar("Returned")
 
 _NAN = RowFailure("invalid_logits", "the model gave NaN for this request's prompt")
 # Libraries that torch calls report a broken device as a plain RuntimeError.
@@ -36,7 +36,7 @@ class Results:
     read: list[Work] = field(default_factory=list)
     """Sound chunks that lead to no draw."""
     trials: list[Trial[Choice]] = field(default_factory=list)
-    draws: list[Draw | RowFailure] = field(default_factory=list)
+    draws: list[Outcome] = field(default_factory=list)
     """The first of each trial."""
 
 
@@ -75,16 +75,22 @@ class Forward:
 
     def draw_again(
         self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]
-    ) -> list[Draw | RowFailure] | None:
+    ) -> list[Outcome] | None:
         """The draws after accepted drafts. A fault gives None, and is traced in the next step."""
         return _unless_it_raises("sampling after a draft", lambda: self._draw(logits, trials))
+
+    def draw_deferred(self, deferred: Mapping[Choice, Deferred]) -> list[Outcome] | None:
+        """The draws that earlier passes left open. A fault gives None."""
+        trials = [Trial(choice, row, ()) for row, choice in enumerate(deferred)]
+        rows = [each.logits for each in deferred.values()]
+        return _unless_it_raises("a deferred draw", lambda: self._draw(torch.stack(rows), trials))
 
     def _collect(self, work: Sequence[Work], logits: torch.Tensor) -> Results:
         results = Results(logits)
         end = 0
         for choice, chunk in work:
             start, end = end, end + chunk.num_logit_rows
-            if choice.closed:
+            if choice.closed or chunk.is_void:
                 continue
             if choice.prompt_logprobs is not None:
                 self._score(results, choice, chunk, start)
@@ -114,14 +120,12 @@ class Forward:
         else:
             results.scores.append((choice, scores))
 
-    def _draw(
-        self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]
-    ) -> list[Draw | RowFailure]:
+    def _draw(self, logits: torch.Tensor, trials: Sequence[Trial[Choice]]) -> list[Outcome]:
         rows = [trial.row for trial in trials]
         return self._sampler.sample(logits, rows, [trial.owner.slot for trial in trials])
 
 
-def _unless_it_raises(name: str, call: Callable[[], Outcome]) -> Outcome | None:
+def _unless_it_raises(name: str, call: Callable[[], Returned]) -> Returned | None:
     try:
         return call()
     except Exception as error:

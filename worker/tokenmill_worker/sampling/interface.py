@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -24,12 +24,26 @@ class RowFailure:
     message: str
 
 
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """The row's grammar or plugins are still at work. Draw again once its slot is ready."""
+
+    logits: torch.Tensor
+    """A copy of the row, as the model gave it."""
+
+
+Outcome: TypeAlias = Draw | RowFailure | Deferred
+
+
 class Slot(Protocol):
     """The sampling state of one choice: a pure function of its parameters and its tokens."""
 
     @property
     def ready(self) -> bool:
-        """False while a grammar compiles. Until then, only `close` may be called."""
+        """False while a grammar compiles, and until then only `close` may be called.
+
+        False again after a deferred draw, for as long as another would be deferred too.
+        """
         ...
 
     def advance(self, token_id: int) -> None:
@@ -40,13 +54,15 @@ class Slot(Protocol):
 
 
 class Sampler(Protocol):
+    """It may also have `open_deferrable`, like `open` for slots whose draws can be `Deferred`."""
+
     def open(self, params: SamplingParams, choice: int, prompt: Sequence[int]) -> Slot:
         """Never blocks or raises: a fault shows at the first draw."""
         ...
 
     def sample(
         self, logits: torch.Tensor, rows: Sequence[int], slots: Sequence[Slot]
-    ) -> list[Draw | RowFailure]:
+    ) -> list[Outcome]:
         """Draws the next token of `slots[i]` from `logits[rows[i]]`, without advancing it.
 
         May overwrite those rows of `logits`, and leaves the others alone.

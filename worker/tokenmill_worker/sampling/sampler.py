@@ -26,7 +26,9 @@ from tokenmill.params import SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
 from tokenmill_worker.kernels.sampling import NONE, SamplingKernels, SlotTable, Step, Words
-from tokenmill_worker.sampling.interface import Draw, RowFailure, Slot
+from tokenmill_worker.sampling.allowance import Allowance
+from tokenmill_worker.sampling.deferral import Deferrals
+from tokenmill_worker.sampling.interface import Deferred, Draw, Outcome, RowFailure, Slot
 from tokenmill_worker.sampling.processors import Processors
 from tokenmill_worker.sampling.slots import FailedSlot, OpenSlot, mask_words
 from tokenmill_worker.sampling.structured import GrammarCompiler
@@ -94,9 +96,23 @@ class BatchSampler:
         self._processors = Processors(card, processors)
         self.plugins = self._processors.names
         self._grammars = GrammarCompiler(card)
+        self._deferrals = Deferrals(self._processors, self._grammars)
         self._no_masks = np.empty((0, mask_words(card.vocab_size)), np.int32)
 
     def open(self, params: SamplingParams, choice: int, prompt: Sequence[int]) -> Slot:
+        return self._open(params, choice, prompt, None)
+
+    def open_deferrable(self, params: SamplingParams, choice: int, prompt: Sequence[int]) -> Slot:
+        """The choices that are opened with one `params` object count as one job."""
+        return self._open(params, choice, prompt, self._deferrals.allowance_for(params))
+
+    def _open(
+        self,
+        params: SamplingParams,
+        choice: int,
+        prompt: Sequence[int],
+        allowance: Allowance | None,
+    ) -> Slot:
         history = self._processors.open(params.processors, prompt) if params.processors else None
         if isinstance(history, RowFailure):
             return FailedSlot(history)
@@ -110,21 +126,19 @@ class BatchSampler:
                 eos_token_ids=self._eos_token_ids,
                 constraint=None if params.grammar is None else self._grammars.start(params.grammar),
                 history=history,
+                allowance=allowance,
             )
         except ValueError as error:
             return FailedSlot(RowFailure("invalid_parameters", str(error)))
 
     def sample(
         self, logits: torch.Tensor, rows: Sequence[int], slots: Sequence[Slot]
-    ) -> list[Draw | RowFailure]:
-        own = cast("Sequence[OpenSlot]", slots)  # of a FailedSlot, only `failure` is read
-        masks = [slot.mask() if not slot.failure and slot.is_masked else None for slot in own]
-        live = [index for index, slot in enumerate(own) if not slot.failure]
-        if len(live) == len(own):
-            return self._sample(logits, rows, own, masks) if live else []
-        picked = [rows[i] for i in live], [own[i] for i in live], [masks[i] for i in live]
-        outcomes = iter(self._sample(logits, *picked) if live else ())
-        return [slot.failure or next(outcomes) for slot in own]
+    ) -> list[Outcome]:
+        own = cast("Sequence[OpenSlot]", slots)  # a FailedSlot has what is read of one that failed
+        late = self._deferrals.prepare(own)
+        outcomes = self._sample_but(late, logits, rows, own)
+        self._deferrals.finish(own)
+        return outcomes
 
     def score(
         self, logits: torch.Tensor, token_ids: Sequence[int], num_alternatives: int
@@ -149,27 +163,51 @@ class BatchSampler:
             return _FAULTS[layout.INVALID_LOGITS]
         return [_logprobs(result, slot.num_alternatives) for result in results]
 
+    def _sample_but(
+        self,
+        late: set[OpenSlot],
+        logits: torch.Tensor,
+        rows: Sequence[int],
+        slots: Sequence[OpenSlot],
+    ) -> list[Outcome]:
+        """Draws for the slots that are not late, and have not failed."""
+        masks = [
+            slot.mask() if not slot.failure and slot.is_masked and slot not in late else None
+            for slot in slots
+        ]
+        live = [index for index, slot in enumerate(slots) if not (slot.failure or slot in late)]
+        if len(live) == len(slots):
+            return self._sample(logits, rows, slots, masks) if live else []
+        pairs = zip(rows, slots, strict=True)
+        deferred = {slot: _defer(logits[row].clone()) for row, slot in pairs if slot in late}
+        picked = [rows[i] for i in live], [slots[i] for i in live], [masks[i] for i in live]
+        outcomes = iter(self._sample(logits, *picked) if live else ())
+        return [slot.failure or deferred.get(slot) or next(outcomes) for slot in slots]
+
     def _sample(
         self,
         logits: torch.Tensor,
         rows: Sequence[int],
         slots: Sequence[OpenSlot],
         masks: Sequence[Words | None],
-    ) -> list[Draw | RowFailure]:
+    ) -> list[Outcome]:
         logits = self._checked(logits, rows)
         step = self._plan(rows, slots, masks)
         if step.has_edits and len(set(rows)) < len(rows):
             return self._sample(logits[list(rows)], range(len(rows)), slots, masks)
-        failures: dict[int, RowFailure] = {}
-        histories = {row: s.history for row, s in zip(rows, slots, strict=True) if s.history}
-        if histories:
-            step.after_edits = lambda: failures.update(self._processors.apply(logits, histories))
+        undrawn: dict[int, RowFailure | None] = {}
+        users = {row: slot for row, slot in zip(rows, slots, strict=True) if slot.history}
+        unedited = {row: logits[row].clone() for row, slot in users.items() if slot.allowance}
+        if users:
+            step.after_edits = lambda: undrawn.update(self._deferrals.process(logits, users))
         results = self._run(logits, step)
-        outcomes: list[Draw | RowFailure] = []
+        outcomes: list[Outcome] = []
         for index, token in enumerate(results[:, layout.TOKEN].tolist()):
             count = slots[index].num_alternatives
-            if token < 0 or rows[index] in failures:
-                outcomes.append(failures.get(rows[index]) or _FAULTS[token])
+            if rows[index] in undrawn:
+                outcomes.append(undrawn[rows[index]] or _defer(unedited[rows[index]]))
+            elif token < 0:
+                outcomes.append(_FAULTS[token])
             elif count == NONE:
                 outcomes.append(Draw(token, None))
             else:
@@ -214,6 +252,11 @@ class BatchSampler:
         if logits.dtype is torch.float32 and logits.is_contiguous():
             return logits
         return logits.float().contiguous()
+
+
+def _defer(row: torch.Tensor) -> Outcome:
+    """NaN is told at once, since the blocks behind a deferred draw go to the prefix cache."""
+    return _FAULTS[layout.INVALID_LOGITS] if row[0].isnan() else Deferred(row)
 
 
 def _logprobs(result: Words, num_alternatives: int) -> Logprobs:

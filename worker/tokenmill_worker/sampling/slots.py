@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from itertools import chain
 
 import numpy as np
+import torch
 
 from tokenmill.grammar import GrammarError
 from tokenmill.params import SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Words
+from tokenmill_worker.sampling.allowance import Allowance
 from tokenmill_worker.sampling.entries import BadWords, Entries
 from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.processors import History
@@ -24,6 +27,7 @@ class FailedSlot:
     """Stands for a choice that could not be opened."""
 
     ready = True
+    allowance = call = None
 
     def __init__(self, failure: RowFailure) -> None:
         self.failure = failure
@@ -47,6 +51,7 @@ class OpenSlot:
         eos_token_ids: Collection[int],
         constraint: Constraint | None = None,
         history: History | None = None,
+        allowance: Allowance | None = None,
     ) -> None:
         """Raises ValueError for parameters that would make a kernel misbehave."""
         repeated = prompt if params.repetition_penalty != 1 else ()
@@ -55,13 +60,19 @@ class OpenSlot:
         self.position = 0
         self.failure: RowFailure | None = None
         self.history = history
+        self.constraint = constraint
+        self.allowance = allowance
+        """Without one, a draw waits for the grammar and the plugins however long they take."""
+        self.call: Future[None] | None = None
+        """The latest work towards the next draw that went to the job's own thread."""
+        self.processed: torch.Tensor | RowFailure | None = None
+        """What the plugins made of the next draw's row there."""
         self.num_alternatives = int(header[layout.NUM_ALTERNATIVES])
         self.wants_raw_logprobs = params.logprobs is not None and params.logprobs_mode == "raw"
         self.is_masked = constraint is not None or params.allowed_token_ids is not None
 
         self._table = table
         self._vocab_size = vocab_size
-        self._constraint = constraint
         self._min_tokens = params.min_tokens
         self._stop_ids = {t for t in (*eos_token_ids, *params.stop_token_ids) if t < vocab_size}
         allowed = params.allowed_token_ids
@@ -81,7 +92,9 @@ class OpenSlot:
 
     @property
     def ready(self) -> bool:
-        return self._constraint is None or self._constraint.ready
+        if self.call and self.allowance:
+            return self.call.done() or self.allowance.has_hung
+        return self.constraint is None or self.constraint.ready
 
     def advance(self, token_id: int) -> None:
         if self.failure:
@@ -90,6 +103,7 @@ class OpenSlot:
             self.failure = RowFailure("invalid_token", f"token {token_id} is not in the vocabulary")
             return
         self.position += 1
+        self.call = self.processed = None
         if self._counts_output:
             self.entries.count(token_id)
         if self._bad_words:
@@ -98,18 +112,15 @@ class OpenSlot:
             self._ban(set())
         if self.history:
             self.history.append(token_id)
-        if self._constraint:
-            try:
-                self._constraint.advance(token_id)
-            except GrammarError as error:
-                self.failure = _grammar_failure(error)
+        if self.constraint:
+            self.constraint.advance(token_id)
 
     def mask(self) -> Words | None:
         """The tokens that may come next. None if all may, or if this sets `failure`."""
-        if self._constraint is None:
+        if self.constraint is None:
             return self._allowed
         try:
-            mask = self._constraint.mask(mask_words(self._vocab_size))
+            mask = self.constraint.mask(mask_words(self._vocab_size))
         except GrammarError as error:
             self.failure = _grammar_failure(error)
             return None
@@ -122,13 +133,15 @@ class OpenSlot:
         return mask
 
     def close(self) -> None:
+        if self.call:
+            self.call.cancel()
         if self.index != NONE:
             self._table.release(self.index)
             self.index = NONE
             self.failure = RowFailure("slot_closed", "the choice has ended")
 
     def _ban(self, token_ids: set[int]) -> None:
-        too_early = self.position < self._min_tokens and self._constraint is None
+        too_early = self.position < self._min_tokens and self.constraint is None
         self.entries.ban(token_ids | self._stop_ids if too_early else token_ids)
 
 

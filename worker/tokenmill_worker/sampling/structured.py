@@ -1,11 +1,14 @@
 """Holds a choice to its grammar. Grammars compile on other threads, once for many choices."""
 
+import math
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, partial
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher
 
 from tokenmill.catalog import ModelCard
 from tokenmill.grammar import GrammarChecker, GrammarError, readable_cause
@@ -13,38 +16,91 @@ from tokenmill_worker.kernels.sampling import Words
 
 _CACHED_GRAMMARS = 32
 _COMPILER_THREADS = 32  # made as needed, so that slow grammars do not hold up a quick one
+_NO_TOKEN = 2**31  # a matcher refuses it without any work
+
+
+class PrivateGrammar:
+    """One job's own compilation of a grammar, for work that must not hold up another thread.
+
+    The copies of a matcher share one lock, which is held for the whole of a mask.
+    """
+
+    def __init__(self, compile_again: Callable[[], LLMatcher]) -> None:
+        self._compile_once = cache(compile_again)
+        self._executor = cache(partial(LLExecutor, 1))
+        self._filler: LLMatcher | None = None
+
+    def start(self) -> LLMatcher:
+        return self._compile_once().deep_copy()
+
+    def consume(self, matcher: LLMatcher, token_id: int) -> None:
+        """`consume_token` keeps the GIL. An executor releases it, if it is given two matchers."""
+        self._filler = self._filler or self.start()
+        self._executor().consume_token_par([(matcher, token_id), (self._filler, _NO_TOKEN)])
 
 
 class Constraint:
-    """One choice's place in a grammar. Once `ready`, the rest may raise GrammarError."""
+    """One choice's place in a grammar. Once it is `ready`, `mask` may raise GrammarError."""
 
     def __init__(self, compiled: Future[LLMatcher]) -> None:
         self._compiled = compiled
+        self._matcher: LLMatcher | None = None
+        self._is_private = False
+        self._token_ids: list[int] = []
+        self._num_consumed = 0
+        self._bits: bytes | None = None
+        self._error: str | None = None
 
     @property
     def ready(self) -> bool:
         return self._compiled.done()
 
+    @property
+    def is_prepared(self) -> bool:
+        """Whether `mask` has no work left to do."""
+        return self._bits is not None or self._error is not None
+
     def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
-        self._check()
+        self._token_ids.append(token_id)
+        self._bits = None
+
+    def prepare(self, seconds: float = math.inf, private: PrivateGrammar | None = None) -> bool:
+        """Works towards the next mask, until the time is up. Returns `is_prepared`.
+
+        Any thread but the compute thread passes the job's `private` grammar.
+        """
+        if self.is_prepared:
+            return True
+        deadline = time.monotonic() + seconds
+        try:
+            matcher = self._matcher_for(private)
+        except Exception as error:
+            self._error = str(error)
+            return True
+        consume = private.consume if private else LLMatcher.consume_token
+        while self._num_consumed < len(self._token_ids):
+            consume(matcher, self._token_ids[self._num_consumed])
+            self._num_consumed += 1
+            if time.monotonic() > deadline and self._num_consumed < len(self._token_ids):
+                return False
+        self._bits = matcher.compute_bitmask()
+        if matcher.is_error():
+            self._error = readable_cause(matcher.get_error())
+        return True
 
     def mask(self, num_words: int) -> Words:
         """The tokens that may come next. After the text has ended, these are the EOS tokens."""
-        bits = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(bits, np.int32, num_words)
+        self.prepare()
+        if self._bits is None or self._error is not None:
+            raise GrammarError(self._error)
+        return np.frombuffer(self._bits, np.int32, num_words)
 
-    @cached_property
-    def _matcher(self) -> LLMatcher:
-        try:
-            return self._compiled.result().deep_copy()
-        except Exception as error:
-            raise GrammarError(str(error)) from error
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(readable_cause(self._matcher.get_error()))
+    def _matcher_for(self, private: PrivateGrammar | None) -> LLMatcher:
+        if private and not self._is_private:
+            self._matcher, self._num_consumed, self._is_private = private.start(), 0, True
+        elif self._matcher is None:
+            self._matcher = self._compiled.result().deep_copy()
+        return self._matcher
 
 
 class GrammarCompiler:
@@ -63,3 +119,7 @@ class GrammarCompiler:
         if len(self._recent) > _CACHED_GRAMMARS:
             self._recent.popitem(last=False)
         return Constraint(compiled)
+
+    def private(self, grammar: str) -> PrivateGrammar:
+        """Compiles nothing until it is used."""
+        return PrivateGrammar(partial(self._checker.compile, grammar))

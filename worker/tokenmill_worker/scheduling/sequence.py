@@ -52,3 +52,5 @@ class Chunk:
     num_logit_rows: int = 1
     """Logits are wanted for this many of the last tokens, drafts included."""
     drafts: tuple[int, ...] = ()
+    is_void: bool = False
+    """It was launched ahead, for a token that was then not drawn."""

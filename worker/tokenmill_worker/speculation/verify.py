@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tokenmill_worker.sampling.interface import Draw, RowFailure
+from tokenmill_worker.sampling.interface import Draw, Outcome
 
 Owner = TypeVar("Owner")
 
@@ -22,8 +22,8 @@ class Trial(Generic[Owner]):
 
 def verify(
     trials: Sequence[Trial[Owner]],
-    draws: Sequence[Draw | RowFailure],
-    take: Callable[[Owner, Draw | RowFailure], bool],
+    draws: Sequence[Outcome],
+    take: Callable[[Owner, Outcome], bool],
 ) -> list[Trial[Owner]]:
     """Does one round: hands each draw to `take`, which says whether its sequence goes on.
 
