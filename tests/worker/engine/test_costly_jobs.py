@@ -25,6 +25,7 @@ from tests.worker.engine.test_invariance import PROMPTS
 from tests.worker.engine.test_overlap import raising_once
 from tokenmill.grammar import lark_grammar, regex_grammar
 from tokenmill.jobs import Status
+from tokenmill_worker.engine import batching
 from tokenmill_worker.sampling import allowance, background, deferral
 from tokenmill_worker.sampling.sampler import create_sampler
 from tokenmill_worker.sampling.structured import PrivateGrammar
@@ -212,6 +213,15 @@ def test_a_job_rests_only_for_a_job_that_is_not_delayed(
         jobs.append(make_job(tiny, "b", id="other", processors=processors))
     run_all(make_engine(tiny, sampler=sampler), jobs)
     assert bool(asked) == rests
+
+
+def test_a_step_with_only_deferred_draws_waits_for_one(tiny, sampler, gate, monkeypatch):
+    monkeypatch.setattr(batching, "_IDLE_STEP_SECONDS", 60)
+    monkeypatch.setattr(allowance.Allowance, "affords", lambda *_: False)
+    job = make_job(tiny, "a", processors=costly(gate=str(gate)), max_tokens=1)
+    run = Run(make_engine(tiny, sampler=sampler)).add(job).step()
+    threading.Timer(0.1, gate.touch).start()
+    assert run.step(2).has_ended("job")
 
 
 PARAMS = st.fixed_dictionaries(

@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections import abc
+from concurrent.futures import FIRST_COMPLETED, wait
 
 from tokenmill.events import Ended, Event, Prefilled, Token
 from tokenmill.jobs import Job, Status
@@ -22,7 +23,8 @@ from tokenmill_worker.speculation.propose import NgramProposer, max_drafting_tok
 from tokenmill_worker.speculation.verify import verify
 from tokenmill_worker.text.output import OutputRules
 
-_POLL_SECONDS = 0.001  # while all that is left to do waits for another thread
+_GRAMMAR_POLL_SECONDS = 0.001
+_IDLE_STEP_SECONDS = 0.005  # a new job waits for a step's end, and each end calls the store
 
 
 class BatchingEngine:
@@ -106,8 +108,11 @@ class BatchingEngine:
                 self._apply_prefill(results)
                 self._apply_draws(results)
             self.stats.steps += 1
-        elif (self._compiling or self._deferred) and not self._events:
-            time.sleep(_POLL_SECONDS)
+        elif self._compiling and not self._events:
+            time.sleep(_GRAMMAR_POLL_SECONDS)
+        elif self._deferred and not self._events:
+            calls = [each.call for each in self._deferred.values()]
+            wait(calls, _IDLE_STEP_SECONDS, FIRST_COMPLETED)
         self._measure()
         events, self._events = self._events, []
         return events

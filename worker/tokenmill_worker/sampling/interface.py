@@ -1,6 +1,7 @@
 """What the engine asks of a sampler."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
@@ -30,6 +31,8 @@ class Deferred:
 
     logits: torch.Tensor
     """A copy of the row, as the model gave it."""
+    call: Future[None]
+    """The work that it waits for."""
 
 
 Outcome: TypeAlias = Draw | RowFailure | Deferred

@@ -179,7 +179,7 @@ class BatchSampler:
         if len(live) == len(slots):
             return self._sample(logits, rows, slots, masks) if live else []
         pairs = zip(rows, slots, strict=True)
-        deferred = {slot: _defer(logits[row].clone()) for row, slot in pairs if slot in late}
+        deferred = {slot: _defer(slot, logits[row].clone()) for row, slot in pairs if slot in late}
         picked = [rows[i] for i in live], [slots[i] for i in live], [masks[i] for i in live]
         outcomes = iter(self._sample(logits, *picked) if live else ())
         return [slot.failure or deferred.get(slot) or next(outcomes) for slot in slots]
@@ -205,7 +205,7 @@ class BatchSampler:
         for index, token in enumerate(results[:, layout.TOKEN].tolist()):
             count = slots[index].num_alternatives
             if rows[index] in undrawn:
-                outcomes.append(undrawn[rows[index]] or _defer(unedited[rows[index]]))
+                outcomes.append(undrawn[rows[index]] or _defer(slots[index], unedited[rows[index]]))
             elif token < 0:
                 outcomes.append(_FAULTS[token])
             elif count == NONE:
@@ -254,9 +254,10 @@ class BatchSampler:
         return logits.float().contiguous()
 
 
-def _defer(row: torch.Tensor) -> Outcome:
+def _defer(slot: OpenSlot, row: torch.Tensor) -> Outcome:
     """NaN is told at once, since the blocks behind a deferred draw go to the prefix cache."""
-    return _FAULTS[layout.INVALID_LOGITS] if row[0].isnan() else Deferred(row)
+    assert slot.call is not None
+    return _FAULTS[layout.INVALID_LOGITS] if row[0].isnan() else Deferred(row, slot.call)
 
 
 def _logprobs(result: Words, num_alternatives: int) -> Logprobs:
