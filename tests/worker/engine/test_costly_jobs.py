@@ -1,5 +1,6 @@
 """A costly grammar or plugin delays its own job, and changes nobody's tokens."""
 
+import sys
 import threading
 import time
 from pathlib import Path
@@ -29,6 +30,7 @@ from tokenmill_worker.engine import batching
 from tokenmill_worker.sampling import allowance, background, deferral
 from tokenmill_worker.sampling.sampler import create_sampler
 from tokenmill_worker.sampling.structured import PrivateGrammar
+from tokenmill_worker.serving.health import may_be_the_workers
 
 PLUGINS = ["tests.support.plugins:costly", "tests.support.plugins:faulty", "dry"]
 AMBIGUOUS = lark_grammar("start: e\ne: e e | /[a-z ]/")
@@ -152,6 +154,7 @@ def test_a_hung_plugin_fails_its_own_job(tiny, undisturbed, gate, monkeypatch, s
         make_engine(tiny, sampler=create_sampler(tiny, processors=PLUGINS)), [hung, good]
     )
     assert (logs["hung"][-1].status, logs["hung"][-1].code) == (Status.FAILED, "sampling_timeout")
+    assert not may_be_the_workers(logs["hung"][-1])
     assert content_of(logs["good"]) == undisturbed(good)
     # With the gate still shut. The shared thread and its watcher may stay, as the sampler does.
     wait_for(lambda: len(sampling_threads() - before) <= 2, "the hung calls to be ended")
@@ -222,6 +225,17 @@ def test_a_step_with_only_deferred_draws_waits_for_one(tiny, sampler, gate, monk
     run = Run(make_engine(tiny, sampler=sampler)).add(job).step()
     threading.Timer(0.1, gate.touch).start()
     assert run.step(2).has_ended("job")
+
+
+def test_threads_switch_quickly_only_while_a_plugin_runs_apart(tiny, gate, monkeypatch):
+    monkeypatch.setattr(allowance.Allowance, "affords", lambda *_: False)
+    sys.setswitchinterval(0.005)
+    run = Run(make_engine(tiny, sampler=create_sampler(tiny, processors=PLUGINS)))
+    run.add(make_job(tiny, "a", processors=costly(gate=str(gate)))).step()
+    assert sys.getswitchinterval() < 0.001
+    gate.touch()
+    run.finish()
+    assert sys.getswitchinterval() == pytest.approx(0.005)
 
 
 PARAMS = st.fixed_dictionaries(

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 CALL_LIMIT_SECONDS = 60.0
 """A call that takes longer has hung."""
 _EXIT_SECONDS = 0.1
+_SWITCH_SECONDS = 0.00005
 
 Result = TypeVar("Result")
 Clock: TypeAlias = Callable[[], float]
@@ -44,14 +46,16 @@ class BackgroundThread:
         self._gives_way_until, self._rest_factor = until, rest_factor
 
     def close(self) -> None:
-        """Ends the thread after the call in hand."""
+        """Ends the thread after the call in hand, and cancels the others."""
         self._closed.set()
         self._calls.put(None)
 
     def _serve(self) -> None:
         atexit.register(self._stop_for_exit)
         try:
-            while (call := self._calls.get()) and not self._closed.is_set():
+            while call := self._calls.get():
+                if self._closed.is_set():
+                    call[0].cancel()
                 cpu_seconds = self._make(*call)
                 del call  # or it would keep alive the job whose end closes this thread
                 self._rest(cpu_seconds)
@@ -95,3 +99,24 @@ class BackgroundThread:
         if self._busy_since is not None:
             self._interrupt()
             self._thread.join(_EXIT_SECONDS)
+
+
+class QuickSwitching:
+    """Shortens Python's switch interval while calls that may keep the GIL are under way.
+
+    After each of a step's calls into torch or a kernel, it would wait 5 ms for such a call.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[Future[Any]] = []
+        self._usual_seconds = sys.getswitchinterval()
+
+    def during(self, call: Future[Any]) -> None:
+        self._calls.append(call)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+
+    def end_if_done(self) -> None:
+        if self._calls:
+            self._calls = [call for call in self._calls if not call.done()]
+            if not self._calls:
+                sys.setswitchinterval(self._usual_seconds)

@@ -7,7 +7,6 @@ Masks that are afforded are computed on the compute thread, since llguidance lim
 Plugins never are. They run on a shared thread, which the step waits for, but only for so long.
 """
 
-import sys
 import time
 import weakref
 from collections import Counter
@@ -20,7 +19,7 @@ import torch
 
 from tokenmill.params import SamplingParams
 from tokenmill_worker.sampling.allowance import MOST_CREDIT_SECONDS, ROW_SECONDS, Allowance
-from tokenmill_worker.sampling.background import BackgroundThread
+from tokenmill_worker.sampling.background import BackgroundThread, QuickSwitching
 from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.processors import Processors
 from tokenmill_worker.sampling.slots import OpenSlot
@@ -29,8 +28,6 @@ from tokenmill_worker.sampling.structured import Constraint, GrammarCompiler
 _REST_FACTOR = 4  # so the jobs' own threads together use a fifth of a core, beside other jobs
 _GIVE_WAY_SECONDS = 1.0  # after another job's draw; longer than a step
 _SLICE_SECONDS = 0.05  # of a resumed job's tokens, between two rests
-# Python's 5 ms would be the wait, after each torch call of a step, for a plugin that computes.
-_SWITCH_SECONDS = 0.00005
 
 _HUNG = RowFailure("sampling_timeout", "the request's logits processors or grammar did not return")
 
@@ -45,6 +42,7 @@ class Deferrals:
         self._allowances = weakref.WeakValueDictionary[int, Allowance]()
         self._with_threads = weakref.WeakSet[Allowance]()
         self._shared_thread: BackgroundThread | None = None
+        self._quick_switching = QuickSwitching()
 
     def allowance_for(self, params: SamplingParams) -> Allowance | None:
         """The same one for all the choices of a job, which share this very object."""
@@ -91,18 +89,21 @@ class Deferrals:
             outcomes |= failures
             jobs = {job: own for job, own in jobs.items() if job not in cheap}
         for job, own in jobs.items():
-            sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
             slots = list(own.values())
             call = job.submit(partial(self._process_apart, job, logits[list(own)], slots))
             self._with_threads.add(job)
+            self._quick_switching.during(call)
             for row, slot in own.items():
                 slot.call, outcomes[row] = call, None
         return outcomes
 
     def finish(self, slots: Sequence[OpenSlot]) -> None:
         """Ends a round. A job's thread rests only while some other job draws without delay."""
+        self._quick_switching.end_if_done()
         if not self._with_threads:
             return
+        # A call that is blocked for good keeps its job's allowance alive.
+        self._with_threads -= {job for job in self._with_threads if job.has_hung}
         jobs = list(self._with_threads)
         undelayed = {slot.allowance for slot in slots if slot.call is None}
         rest_factor = _REST_FACTOR * max(sum(job.is_busy for job in jobs), 1)
@@ -155,6 +156,7 @@ class Deferrals:
             job.plugin_seconds = weights[job] * scale
             job.credit_seconds -= job.plugin_seconds * len(own)
         if not is_done or call.exception():
+            self._quick_switching.during(call)
             self._close_shared_thread()
             self._shared_thread = None
             return None
