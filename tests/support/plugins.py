@@ -35,6 +35,14 @@ class CostlyArguments(Arguments):
     """A call makes the file `<gate>.reached`, and returns once the file `gate` exists."""
     spins_at_gate: bool = False
     exits: bool = False
+    validator_gate: str | None = None
+    """Like `gate`, for the parsing of these arguments."""
+
+    @field_validator("validator_gate")
+    @classmethod
+    def wait_at_gate(cls, gate):
+        _take_time(cls.model_construct(gate=gate), None)
+        return gate
 
 
 def create_boost(card):

@@ -238,6 +238,15 @@ def test_threads_switch_quickly_only_while_a_plugin_runs_apart(tiny, gate, monke
     assert sys.getswitchinterval() == pytest.approx(0.005)
 
 
+def test_others_finish_while_a_validator_is_held(tiny, sampler, undisturbed, gate):
+    slow = make_job(tiny, "a", processors=costly(validator_gate=str(gate)))
+    run = Run(make_engine(tiny, sampler=sampler)).add(slow).add(make_job(tiny, "b", id="plain"))
+    step_until(run, lambda: run.has_ended("plain"))
+    assert not run.logs["job"]
+    gate.touch()
+    assert content_of(run.finish()["job"]) == undisturbed(slow)
+
+
 PARAMS = st.fixed_dictionaries(
     {"seed": st.integers(0, 3), "max_tokens": st.integers(0, 10), "n": st.integers(1, 3)},
     optional={

@@ -1,7 +1,8 @@
 """Runs the operator's logits processors, and keeps the fault of one from rows that are innocent."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,8 +20,11 @@ logger = logging.getLogger(__name__)
 class History:
     """The arguments and tokens of a choice that uses processors."""
 
-    def __init__(self, arguments: dict[str, Arguments], prompt: Sequence[int]) -> None:
-        self.arguments = arguments
+    def __init__(
+        self, arguments: Mapping[str, Arguments | Callable[[], Arguments]], prompt: Sequence[int]
+    ) -> None:
+        """A function is called at first use: validators are a plugin's code, and may be slow."""
+        self.arguments = dict(arguments)
         self._tokens = np.array(prompt, np.int32)
         self._length = self._num_prompt_tokens = len(prompt)
 
@@ -31,9 +35,11 @@ class History:
         self._length += 1
 
     def row(self, name: str) -> Row[Any]:
+        if callable(arguments := self.arguments[name]):
+            arguments = self.arguments[name] = arguments()
         tokens = self._tokens[: self._length]
         tokens.flags.writeable = False
-        return Row(self.arguments[name], tokens, self._num_prompt_tokens)
+        return Row(arguments, tokens, self._num_prompt_tokens)
 
 
 class Processors:
@@ -53,10 +59,7 @@ class Processors:
             if name not in self._plugins:
                 message = f"this worker was not started with the logits processor {name!r}"
                 return RowFailure("processor_missing", message)
-            try:
-                arguments[name] = self._plugins[name].parse(given, self._card)
-            except Exception as error:
-                return _failure(name, error)
+            arguments[name] = partial(self._plugins[name].parse, given, self._card)
         return History(arguments, prompt)
 
     def apply(self, logits: torch.Tensor, histories: dict[int, History]) -> dict[int, RowFailure]:
