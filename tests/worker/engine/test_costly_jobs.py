@@ -256,6 +256,7 @@ PARAMS = st.fixed_dictionaries(
         "logprobs_mode": st.just("processed"),
         "prompt_logprobs": st.just(1),
         "frequency_penalty": st.just(0.7),
+        "logit_bias": st.just({64: 1.5}),
         "allowed_token_ids": st.just((64, 68, 256)),  # so that drafts are found, and often right
     },
 )

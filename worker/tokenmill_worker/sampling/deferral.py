@@ -22,6 +22,7 @@ from tokenmill_worker.sampling.allowance import MOST_CREDIT_SECONDS, ROW_SECONDS
 from tokenmill_worker.sampling.background import BackgroundThread, QuickSwitching
 from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.processors import Processors
+from tokenmill_worker.sampling.rows import copy_rows, write_finite_rows
 from tokenmill_worker.sampling.slots import OpenSlot
 from tokenmill_worker.sampling.structured import Constraint, GrammarCompiler
 
@@ -80,7 +81,7 @@ class Deferrals:
             elif isinstance(slot.processed, RowFailure):
                 outcomes[row] = slot.processed
             else:
-                logits[row] = slot.processed
+                write_finite_rows(logits, [row], slot.processed)
         outcomes |= self._apply(logits, unlimited)
         cheap = {
             job: own for job, own in jobs.items() if job.affords(job.plugin_seconds * len(own))
@@ -90,7 +91,8 @@ class Deferrals:
             jobs = {job: own for job, own in jobs.items() if job not in cheap}
         for job, own in jobs.items():
             slots = list(own.values())
-            call = job.submit(partial(self._process_apart, job, logits[list(own)], slots))
+            copy = copy_rows(logits, list(own))
+            call = job.submit(partial(self._process_apart, job, copy, slots))
             self._with_threads.add(job)
             self._quick_switching.during(call)
             for row, slot in own.items():
@@ -138,7 +140,7 @@ class Deferrals:
         """One call for these jobs. None if it is late: only a call for each can tell who is."""
         rows = {row: slot for own in jobs.values() for row, slot in own.items()}
         order = list(rows)
-        copy = logits[order]  # a late call goes on writing to it
+        copy = copy_rows(logits, order)  # a late call goes on writing to it
         if copy.is_cuda:
             torch.cuda.synchronize(copy.device)  # or a plugin would be charged for the forward pass
         if self._shared_thread is None:
@@ -160,7 +162,7 @@ class Deferrals:
             self._close_shared_thread()
             self._shared_thread = None
             return None
-        logits[order] = copy
+        write_finite_rows(logits, order, copy)
         return {order[index]: failure for index, failure in call.result().items()}
 
     def _process_apart(self, job: Allowance, logits: torch.Tensor, slots: list[OpenSlot]) -> None:
@@ -168,7 +170,7 @@ class Deferrals:
         failures = self._apply(logits, dict(enumerate(slots)))
         job.plugin_seconds = (time.monotonic() - started) / len(slots)
         for row, slot in enumerate(slots):
-            slot.processed = failures.get(row) or logits[row]
+            slot.processed = failures.get(row) or logits[row : row + 1]
 
     def _apply(self, logits: torch.Tensor, rows: Rows) -> dict[int, RowFailure]:
         histories = {row: slot.history for row, slot in rows.items() if slot.history}

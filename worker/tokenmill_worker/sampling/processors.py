@@ -13,6 +13,7 @@ from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
 from tokenmill.plugins import Arguments, Plugin, Processor, Row, load_plugins
 from tokenmill_worker.sampling.interface import RowFailure
+from tokenmill_worker.sampling.rows import copy_rows, write_finite_rows
 
 logger = logging.getLogger(__name__)
 
@@ -79,12 +80,11 @@ class Processors:
         self, name: str, logits: torch.Tensor, users: dict[int, History]
     ) -> dict[int, RowFailure]:
         rows = list(users)
-        before = logits[rows]
-        after = before.clone()
+        after = copy_rows(logits, rows)
         try:
             self._processors[name](after, [history.row(name) for history in users.values()])
             # A processor can neither lift a ban nor hide the model's NaN.
-            logits[rows] = torch.where(before.isfinite(), after, before)
+            write_finite_rows(logits, rows, after)
         except Exception as error:
             if len(rows) == 1:
                 logger.exception("logits processor %r failed", name)

@@ -13,7 +13,7 @@ Raw logprobs are those before step 1, and processed ones those after step 7. A b
 the kernels are free to apply all of them early. `kernels.sampling` defines steps 6 to 8 exactly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, cast
 
@@ -30,6 +30,7 @@ from tokenmill_worker.sampling.allowance import Allowance
 from tokenmill_worker.sampling.deferral import Deferrals
 from tokenmill_worker.sampling.interface import Deferred, Draw, Outcome, RowFailure, Slot
 from tokenmill_worker.sampling.processors import Processors
+from tokenmill_worker.sampling.rows import copy_rows
 from tokenmill_worker.sampling.slots import FailedSlot, OpenSlot, mask_words
 from tokenmill_worker.sampling.structured import GrammarCompiler
 from tokenmill_worker.selfcheck.comparison import report_fallbacks
@@ -179,7 +180,9 @@ class BatchSampler:
         if len(live) == len(slots):
             return self._sample(logits, rows, slots, masks) if live else []
         pairs = zip(rows, slots, strict=True)
-        deferred = {slot: _defer(slot, logits[row].clone()) for row, slot in pairs if slot in late}
+        deferred = {
+            slot: _defer(slot, copy_rows(logits, [row])[0]) for row, slot in pairs if slot in late
+        }
         picked = [rows[i] for i in live], [slots[i] for i in live], [masks[i] for i in live]
         outcomes = iter(self._sample(logits, *picked) if live else ())
         return [slot.failure or deferred.get(slot) or next(outcomes) for slot in slots]
@@ -195,17 +198,16 @@ class BatchSampler:
         step = self._plan(rows, slots, masks)
         if step.has_edits and len(set(rows)) < len(rows):
             return self._sample(logits[list(rows)], range(len(rows)), slots, masks)
-        undrawn: dict[int, RowFailure | None] = {}
+        undrawn: dict[int, Outcome] = {}
         users = {row: slot for row, slot in zip(rows, slots, strict=True) if slot.history}
-        unedited = {row: logits[row].clone() for row, slot in users.items() if slot.allowance}
         if users:
-            step.after_edits = lambda: undrawn.update(self._deferrals.process(logits, users))
+            step.after_edits = self._plugin_stage(logits, users, undrawn)
         results = self._run(logits, step)
         outcomes: list[Outcome] = []
         for index, token in enumerate(results[:, layout.TOKEN].tolist()):
             count = slots[index].num_alternatives
             if rows[index] in undrawn:
-                outcomes.append(undrawn[rows[index]] or _defer(slots[index], unedited[rows[index]]))
+                outcomes.append(undrawn[rows[index]])
             elif token < 0:
                 outcomes.append(_FAULTS[token])
             elif count == NONE:
@@ -213,6 +215,23 @@ class BatchSampler:
             else:
                 outcomes.append(Draw(token, _logprobs(results[index], count)))
         return outcomes
+
+    def _plugin_stage(
+        self, logits: torch.Tensor, users: dict[int, OpenSlot], undrawn: dict[int, Outcome]
+    ) -> Callable[[], None]:
+        """What runs between the edits and the draw. It notes the rows that fail or are deferred."""
+        unedited = {
+            row: copy_rows(logits, [row])
+            for row, slot in users.items()
+            if slot.allowance and (slot.is_masked or slot.entries)
+        }
+
+        def run() -> None:
+            for row, failure in self._deferrals.process(logits, users).items():
+                copy = unedited[row] if row in unedited else copy_rows(logits, [row])
+                undrawn[row] = failure or _defer(users[row], copy[0])
+
+        return run
 
     def _plan(
         self, rows: Sequence[int], slots: Sequence[OpenSlot], masks: Sequence[Words | None]
