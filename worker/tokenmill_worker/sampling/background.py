@@ -12,7 +12,8 @@ from typing import Any, TypeAlias, TypeVar
 
 CALL_LIMIT_SECONDS = 60.0
 """A call that takes longer has hung."""
-_EXIT_SECONDS = 0.1
+_BUSY_EXIT_SECONDS = 0.1
+_IDLE_EXIT_SECONDS = 2.0
 _SWITCH_SECONDS = 0.00005
 
 Result = TypeVar("Result")
@@ -98,7 +99,10 @@ class BackgroundThread:
         """A thread that comes back from torch while the interpreter ends aborts the process."""
         if self._busy_since is not None:
             self._interrupt()
-            self._thread.join(_EXIT_SECONDS)
+            self._thread.join(_BUSY_EXIT_SECONDS)
+        else:
+            self.close()
+            self._thread.join(_IDLE_EXIT_SECONDS)
 
 
 class QuickSwitching:
