@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     batch_scale,
+    costly,
     front_end,
     latency,
     memory,
@@ -22,6 +23,7 @@ BENCHMARKS = {
         *(throughput.standard, throughput.general, roofline.roofline),
         *(overheads.logprobs, overheads.queue, overheads.speculation),
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
+        costly.beside_a_costly_job,
         *(front_end.streaming, front_end.open_streams, store.store_load, store.backlog),
         *(memory.memory, batch_scale.batch_scale),
     )
