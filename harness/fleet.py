@@ -145,7 +145,7 @@ class Fleet:
         `weights` other than 0 are a fine-tune. A worker that `is_broken` fails every forward pass.
         """
         defaults: dict[str, Any] = {
-            "model": f"{MODEL}={self._folder_of(weights)}",
+            "model": f"{MODEL}={self._folder_of(weights)}" if weights else self.model,
             "redis_url": self.redis_url,
             "device": "cpu",
             "threads": 1 if self._scripted else None,

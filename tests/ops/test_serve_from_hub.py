@@ -29,7 +29,7 @@ def complete(url):
 
 def identity_of_the_worker(url):
     (worker,) = httpx.get(f"{url}/v1/fleet").json()["workers"]
-    return worker["fingerprint"], worker["weights"]
+    return worker["abilities"]["fingerprint"], worker["weights"]
 
 
 def identity_of(folder):
