@@ -3,6 +3,8 @@
 Directives are plain text anywhere in a prompt. Of several, the last one holds.
 """
 
+from __future__ import annotations
+
 import os
 import re
 import threading
@@ -11,13 +13,15 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenmill.catalog import ModelCard
-from tokenmill_worker.kernels.batch import Batch
+if TYPE_CHECKING:  # the client libraries' tests write scripts, in an environment without tokenmill
+    from tokenmill.catalog import ModelCard
+    from tokenmill_worker.kernels.batch import Batch
 
 CRASH = "~[crash]"
 """The process exits at once."""
