@@ -49,8 +49,10 @@ class Deferrals:
         """The same one for all the choices of a job, which share this very object."""
         if params.grammar is None and not params.processors:
             return None
-        grammar = None if params.grammar is None else self._grammars.private(params.grammar)
-        return self._allowances.setdefault(id(params), Allowance(params, grammar))
+        if (allowance := self._allowances.get(id(params))) is None:
+            grammar = None if params.grammar is None else self._grammars.private(params.grammar)
+            allowance = self._allowances[id(params)] = Allowance(params, grammar)
+        return allowance
 
     def prepare(self, slots: Sequence[OpenSlot]) -> set[OpenSlot]:
         """Begins a round of draws, and computes its masks. Returns the slots to defer."""
