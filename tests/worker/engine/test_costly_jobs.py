@@ -116,8 +116,11 @@ def test_others_finish_while_plugins_are_held(
 @ENGINES
 @pytest.mark.parametrize("num_logged", [0, 150], ids=["new", "resumed"])
 def test_others_finish_while_an_ambiguous_grammar_is_held(
-    tiny, sampler, undisturbed, grammar_gate, options, num_logged
+    tiny, sampler, undisturbed, grammar_gate, monkeypatch, options, num_logged
 ):
+    # Only the credit that it starts with: on a busy machine, it would earn enough for every mask.
+    monkeypatch.setattr(allowance, "SHARE_OF_TIME", 0)
+    monkeypatch.setattr(allowance, "ROW_SECONDS", 0)
     reached, opened = grammar_gate
     params = {"grammar": AMBIGUOUS, "max_tokens": 160, "min_tokens": 160}
     slow, plain = make_job(tiny, "a", id="slow", **params), make_job(tiny, "b", id="plain")
