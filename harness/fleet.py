@@ -163,6 +163,12 @@ class Fleet:
             wait_for(worker.is_ready, "the worker", seconds=240)  # the first compiles the kernels
         return worker
 
+    def join_worker(self, **settings: Any) -> Worker:
+        """Starts a worker, and waits until the front end lists it."""
+        worker = self.start_worker(**settings)
+        wait_for(lambda: worker.pid in self.live_workers(), "the worker's report")
+        return worker
+
     def name_of(self, weights: int) -> str:
         """The `system_fingerprint` of the replies that these weights give."""
         return f"fp_{weights_digest(self._folder_of(weights))}"
@@ -174,6 +180,9 @@ class Fleet:
     def live_workers(self) -> dict[int, Any]:
         """The reports in /v1/fleet, by process id."""
         return {each["pid"]: each for each in self.http.get("/v1/fleet").json()["workers"]}
+
+    def wait_for_unserved(self) -> None:
+        wait_for(lambda: self.http.get("/v1/fleet").json()["unserved"], "jobs that nobody can run")
 
     def submit(self, body: dict[str, Any], url: str = "/v1/completions", **fields: Any) -> str:
         """The id of a new job."""

@@ -10,7 +10,6 @@ from unittest.mock import patch
 import pytest
 
 from harness import MODEL
-from harness.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "ccd920c"
@@ -51,8 +50,8 @@ class Release:
 
     def start_worker(self, **settings):
         with patch("harness.fleet.run_worker", partial(run_worker, self._folder)):
-            worker = self._fleet.start_worker(**settings)
-        assert wait_for(lambda: self._fleet.live_workers().get(worker.pid))["abilities"] is None
+            worker = self._fleet.join_worker(**settings)
+        assert self._fleet.live_workers()[worker.pid]["abilities"] is None
         return worker
 
 

@@ -20,14 +20,6 @@ from tests.api.batches.rig import (
 )
 from tests.support.unserved import wait_longer
 
-ENDLESS = {"prompt": "On", "max_tokens": 8000, "seed": 1}
-
-
-def join(fleet, **settings):
-    worker = fleet.start_worker(**settings)
-    wait_for(lambda: worker.pid in fleet.live_workers(), "the worker's report")
-    return worker
-
 
 def open_stream(client, seed, max_tokens):
     messages = [{"role": "user", "content": "Go on."}]
@@ -45,16 +37,16 @@ def read_stream(chunks):
 
 def strand(fleet):
     """Waits until the fleet has found jobs that nobody can continue, and lets 45 s go by."""
-    wait_for(lambda: fleet.http.get("/v1/fleet").json()["unserved"], "stranded jobs")
+    fleet.wait_for_unserved()
     wait_longer(fleet.store, fleet.pool, 45)
 
 
 def test_an_old_worker_takes_nothing_new_finishes_what_only_it_can_run_and_exits(fleet):
     client = fleet.start_api().client()
-    old = join(fleet, step_seconds=0.02)
+    old = fleet.join_worker(step_seconds=0.02)
     stream = open_stream(client, 0, 200)
     chunks = [next(stream) for _ in range(5)]
-    join(fleet, weights=1)
+    fleet.join_worker(weights=1)
     old.terminate()
     wait_for(lambda: fleet.live_workers()[old.pid]["is_draining"], "the drain")
     with ThreadPoolExecutor(8) as threads:
@@ -83,7 +75,7 @@ def test_replacing_every_worker_under_steady_streams_fails_none_and_mixes_none(f
         count = len(replies) + 12
         wait_for(lambda: len(replies) >= count or any(each.done() for each in asking), "replies")
 
-    old = [join(fleet, step_seconds=0.01) for _ in range(3)]
+    old = [fleet.join_worker(step_seconds=0.01) for _ in range(3)]
     calm = {(seed, *ask(seed)) for seed in range(6)}
     with ThreadPoolExecutor(6) as threads:
         asking = [threads.submit(keep_asking, seed) for seed in range(6)]
@@ -92,7 +84,7 @@ def test_replacing_every_worker_under_steady_streams_fails_none_and_mixes_none(f
             for leaving in (old[:1], old[1:]):
                 wait_for_more_replies()
                 for _ in leaving:
-                    join(fleet, step_seconds=0.01, weights=1)
+                    fleet.join_worker(step_seconds=0.01, weights=1)
                 for worker in leaving:
                     worker.terminate()
                 assert [worker.wait() for worker in leaving] == [0] * len(leaving)
@@ -109,10 +101,10 @@ def test_replacing_every_worker_under_steady_streams_fails_none_and_mixes_none(f
 @pytest.mark.parametrize("cut_by", ["--finish-seconds", "a second Ctrl-C"])
 def test_a_stranded_client_is_told_and_keeps_what_it_has_read(fleet, cut_by):
     client = fleet.start_api().client()
-    old = join(fleet, step_seconds=0.02, finish_seconds=0.5 if "finish" in cut_by else 600)
+    old = fleet.join_worker(step_seconds=0.02, finish_seconds=0.5 if "finish" in cut_by else 600)
     stream = open_stream(client, 0, 8000)
     chunks = [next(stream) for _ in range(5)]
-    join(fleet, weights=1)
+    fleet.join_worker(weights=1)
     old.terminate()
     if "Ctrl-C" in cut_by:
         wait_for(lambda: "finishing" in old.log, "the drain")
@@ -131,12 +123,12 @@ def test_a_stranded_client_is_told_and_keeps_what_it_has_read(fleet, cut_by):
 def test_a_stranded_batch_row_starts_again_on_the_new_weights(fleet):
     client = fleet.start_api().client()
     start_chores(fleet)
-    old = join(fleet, step_seconds=0.05, lease_seconds=1)
+    old = fleet.join_worker(step_seconds=0.05, lease_seconds=1)
     body = {"prompt": "On", "max_tokens": 400, "seed": 1, "temperature": 1}
     batch = start_batch(client, [row(name, url=COMPLETIONS, **body) for name in "ab"], COMPLETIONS)
     wait_for(lambda: old.metric("tokenmill_generation_tokens_total") > 10, "tokens")
     old.kill()
-    join(fleet, weights=1)
+    fleet.join_worker(weights=1)
     strand(fleet)
     batch = wait_for_batch(client, batch)
     assert (batch.request_counts.completed, batch.usage.output_tokens) == (2, 800)
@@ -151,10 +143,10 @@ def test_a_stranded_batch_row_starts_again_on_the_new_weights(fleet):
 
 def test_a_job_continues_across_weights_if_asked_and_names_both(fleet):
     fleet.start_api()
-    old = join(fleet, step_seconds=0.05)
+    old = fleet.join_worker(step_seconds=0.05)
     job_id = fleet.submit({"prompt": "On", "max_tokens": 500})
     fleet.wait_for_tokens(job_id, 3)
-    join(fleet, weights=1, continue_across_weights=True)
+    fleet.join_worker(weights=1, continue_across_weights=True)
     old.terminate()
     assert old.wait() == 0 and "finishing" not in old.log
     result = fleet.finish(job_id)["result"]

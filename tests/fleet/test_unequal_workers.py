@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness import MODEL
-from harness.waiting import wait_for, wait_for_equal
+from harness.waiting import wait_for_equal
 from harness.weights import copy_model
 from tests.api.batches.rig import COMPLETIONS, row, start_batch, start_chores, wait_for_batch
 from tests.support.unserved import wait_longer
@@ -108,8 +108,7 @@ def test_a_small_worker_runs_the_jobs_behind_a_prompt_that_waits_for_a_large_one
 @pytest.mark.parametrize("flag", ["kv_cache_tokens", "max_model_len"])
 def test_a_small_fleet_says_what_fits_refuses_more_and_ends_a_reply_there(fleet, flag):
     http = fleet.start_api().http
-    fleet.start_worker(**{flag: 2048})
-    wait_for(fleet.live_workers, "the worker's report")
+    fleet.join_worker(**{flag: 2048})
     assert http.get("/v1/models").json()["data"][0]["max_model_len"] == 2048
 
     refusal = http.post("/v1/completions", json={"prompt": prompt_of(3000)})
@@ -130,8 +129,7 @@ def test_a_small_fleet_says_what_fits_refuses_more_and_ends_a_reply_there(fleet,
 )
 def test_a_prompt_is_truncated_to_what_fits_the_fleet(fleet, length, max_tokens, kept):
     http = fleet.start_api().http
-    fleet.start_worker(max_model_len=128)
-    wait_for(fleet.live_workers, "the worker's report")
+    fleet.join_worker(max_model_len=128)
     body = {"prompt": prompt_of(length), "max_tokens": max_tokens, "truncate_prompt_tokens": -1}
     assert http.post("/v1/completions", json=body).json()["usage"]["prompt_tokens"] == kept
 
@@ -140,8 +138,7 @@ def test_a_prompt_is_truncated_to_what_fits_the_fleet(fleet, length, max_tokens,
 def test_a_long_batch_row_is_refused_unless_a_larger_worker_may_be_back(fleet, had_a_large_worker):
     client = fleet.start_api().client()
     for size in (2048, 8192)[: 1 + had_a_large_worker]:
-        fleet.start_worker(kv_cache_tokens=size)
-    wait_for_equal(lambda: len(fleet.live_workers()), len(fleet.workers), "the workers")
+        fleet.join_worker(kv_cache_tokens=size)
     start_chores(fleet)
     if had_a_large_worker:
         fleet.workers[1].terminate()
@@ -149,7 +146,7 @@ def test_a_long_batch_row_is_refused_unless_a_larger_worker_may_be_back(fleet, h
     rows = [row("long", url=COMPLETIONS, prompt=prompt_of(3000), max_tokens=1)]
     batch = start_batch(client, rows, COMPLETIONS)
     if had_a_large_worker:
-        wait_for(lambda: fleet.http.get("/v1/fleet").json()["unserved"], "the row to wait")
+        fleet.wait_for_unserved()
         fleet.start_worker()
     counts = wait_for_batch(client, batch).request_counts
     assert (counts.completed, counts.failed) == ((1, 0) if had_a_large_worker else (0, 1))
@@ -159,7 +156,7 @@ def test_a_prompt_accepted_before_any_worker_is_refused_once_they_are_too_small(
     fleet.start_api()
     job_id = fleet.submit({"prompt": prompt_of(3000)})
     fleet.start_worker(kv_cache_tokens=2048)
-    wait_for(lambda: fleet.http.get("/v1/fleet").json()["unserved"], "the verdict")
+    fleet.wait_for_unserved()
     wait_longer(fleet.store, fleet.pool, 600)
     assert fleet.finish(job_id)["error"]["code"] == "context_length_exceeded"
 
