@@ -1,8 +1,9 @@
 import importlib.metadata
 import os
+from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tokenmill_ops.supervisor.placement import assign_gpus, find_gpus, share_cores
@@ -30,13 +31,33 @@ def test_cores_are_shared_evenly_and_all_used(num_cores, num_workers):
     assert max(sizes) - min(sizes) <= 1
 
 
-@given(st.integers(1, 8), st.integers(1, 4), st.integers(1, 8))
-def test_gpus_are_shared_only_when_there_are_too_few(num_gpus, num_models, max_workers):
-    rows = assign_gpus([str(gpu) for gpu in range(num_gpus)], num_models, max_workers)
-    if num_gpus >= num_models * max_workers:
-        assert len({gpu for row in rows for gpu in row}) == num_models * max_workers
-    assert len({row[0] for row in rows}) == min(num_gpus, num_models)
-    assert all(len(set(row)) == min(num_gpus, max_workers) for row in rows)
+@given(st.integers(1, 8), st.integers(1, 4), st.integers(0, 8))
+def test_a_fixed_number_of_workers_is_spread_evenly(num_gpus, num_models, num_workers):
+    gpus = [str(gpu) for gpu in range(num_gpus)]
+    rows = assign_gpus(gpus, num_models, num_workers)
+    loads = [sum(row.count(gpu) for row in rows) for gpu in gpus]
+    assert [len(row) for row in rows] == [num_workers] * num_models
+    assert max(loads) - min(loads) <= 1
+    assert all(len(set(row)) == min(num_gpus, num_workers) for row in rows)
+
+
+@seed(19)
+@settings(max_examples=300)
+@given(st.integers(1, 16), st.integers(1, 5), st.integers(0, 4), st.integers(0, 8))
+def test_a_range_uses_every_gpu_and_shares_only_for_its_minimum(num_gpus, num_models, fewest, span):
+    most = fewest + span
+    rows = assign_gpus([str(gpu) for gpu in range(num_gpus)], num_models, most, fewest)
+    counts = [len(row) for row in rows]
+    loads = Counter(gpu for row in rows for gpu in row)
+    required = fewest or min(1, most)
+    assert len(rows) == num_models
+    assert required <= min(counts) <= max(counts) <= min(most, min(counts) + 1)
+    assert len(loads) == min(num_gpus, num_models * most)
+    if num_models * required <= num_gpus:
+        assert set(loads.values()) <= {1}
+    else:
+        assert counts == [required] * num_models
+        assert max(loads.values()) - min(loads.values()) <= 1
 
 
 @pytest.mark.parametrize(

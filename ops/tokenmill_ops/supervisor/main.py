@@ -12,7 +12,7 @@ from tokenmill.logs import configure_logging
 from tokenmill_ops.store import claim_store
 from tokenmill_ops.supervisor import preflight
 from tokenmill_ops.supervisor.fleet import run_fleet
-from tokenmill_ops.supervisor.plan import make_plan
+from tokenmill_ops.supervisor.plan import make_plan, metrics_ports_to_open
 from tokenmill_ops.supervisor.settings import ServeSettings
 
 
@@ -22,7 +22,7 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
     # There is no child yet, and KeyboardInterrupt would wait for the downloads under way.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     port = preflight.check_port(settings.host, settings.port)
-    for metrics_port in filter(None, settings.metrics_ports):
+    for metrics_port in metrics_ports_to_open(settings):
         preflight.check_port("127.0.0.1", metrics_port)
     with ExitStack() as stack:
         if settings.redis_url:

@@ -23,11 +23,19 @@ def find_gpus() -> list[str]:
     return list(itertools.takewhile(lambda entry: entry[:1].isalnum(), entries))
 
 
-def assign_gpus(gpus: Sequence[str], num_models: int, max_workers: int) -> list[list[str]]:
-    """Each model's GPUs, by worker. Workers share one only when there are too few."""
-    stride = max(1, len(gpus) // num_models)
+def assign_gpus(
+    gpus: Sequence[str], num_models: int, max_workers: int, min_workers: int | None = None
+) -> list[list[str]]:
+    """Each model's GPUs, one for each worker that it may have. By default it has `max_workers`.
+
+    A worker's memory is fixed when it starts, so a GPU that might be shared later is divided from
+    the start. Hence a model gets workers beyond its minimum, or its first, only on unused GPUs.
+    """
+    required = max_workers if min_workers is None else max(min_workers, 1)
+    each, extra = divmod(len(gpus), num_models)
+    deck = itertools.cycle(gpus)
     return [
-        [gpus[(model * stride + worker) % len(gpus)] for worker in range(max_workers)]
+        list(itertools.islice(deck, min(max(each + (model < extra), required), max_workers)))
         for model in range(num_models)
     ]
 

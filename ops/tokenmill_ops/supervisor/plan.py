@@ -1,5 +1,6 @@
 """Turns the settings of `tokenmill serve` into the processes to run."""
 
+import logging
 import math
 import os
 import sys
@@ -18,6 +19,8 @@ from tokenmill_ops.supervisor.settings import ServeSettings
 
 _LOOPBACK_FOR_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _CPU_BATCH_GUESS, _GPU_BATCH_GUESS = 32, 256
+
+logger = logging.getLogger(__name__)
 
 
 def make_plan(
@@ -40,54 +43,98 @@ def make_plan(
         Service("the front end", tokenmill_command("api", *models), variables, grace_seconds=grace),
         Service("the chores", tokenmill_command("chores", *models), variables),
     ]
-    gpus = [] if settings.device == "cpu" else find_gpus()
+    gpus = _gpus_by_model(settings)
     cores = [] if gpus or settings.threads else find_cores()
     placements = _gpu_placements(settings, gpus) if gpus else _cpu_placements(settings, len(cores))
+    _warn_of_a_lower_maximum(settings, gpus)
     pools = _pools(settings, variables, placements, bool(gpus))
     return Plan(redis_url, embedded_store, services, _url(settings.host, port), pools, cores)
+
+
+def metrics_ports_to_open(settings: ServeSettings) -> list[int]:
+    """Without those of the workers for which there is no GPU."""
+    if not settings.metrics_port:
+        return []
+    counts = [len(row) for row in _gpus_by_model(settings)]
+    return [
+        port
+        for index in range(len(settings.model))
+        for port in _metrics_ports_of(settings, index)[: counts[index] if counts else None]
+        if port
+    ]
+
+
+def _metrics_ports_of(settings: ServeSettings, model_index: int) -> list[int | None]:
+    """They follow from the flags alone, so that one list of targets suits machines of any size."""
+    return settings.metrics_ports[model_index * settings.max_workers :][: settings.max_workers]
 
 
 def _pools(
     settings: ServeSettings,
     variables: Mapping[str, str],
-    placements: list[dict[str, str]],
+    placements: list[list[dict[str, str]]],
     has_gpus: bool,
 ) -> list[WorkerPool]:
-    policy = Policy(settings.min_workers, settings.max_workers, settings.idle_seconds)
     max_batch = settings.max_batch or (_GPU_BATCH_GUESS if has_gpus else _CPU_BATCH_GUESS)
-    own_variables = (
-        {**variables, **placement, **as_variables({"metrics_port": port})}
-        for placement, port in zip(placements, settings.metrics_ports, strict=True)
-    )
     grace = settings.finish_seconds + GRACE_SECONDS
     pools = []
-    for model in settings.model:
+    for model_index, (model, row) in enumerate(zip(settings.model, placements, strict=True)):
         name, _ = split_model(model)
         command = tokenmill_command("worker", f"--model={model}")
+        ports = _metrics_ports_of(settings, model_index)
         services = [
-            Service(f"worker {index} of {name}", command, next(own_variables), grace_seconds=grace)
-            for index in range(policy.max_workers)
+            Service(
+                f"worker {index} of {name}",
+                command,
+                {**variables, **placement, **as_variables({"metrics_port": ports[index]})},
+                grace_seconds=grace,
+            )
+            for index, placement in enumerate(row)
         ]
+        policy = Policy(settings.min_workers, len(services), settings.idle_seconds)
         pools.append(
             WorkerPool(name, pool_for(model), services, policy, max_batch, settings.stall_seconds)
         )
     return pools
 
 
-def _gpu_placements(settings: ServeSettings, gpus: list[str]) -> list[dict[str, str]]:
-    """Variables for each worker that may run, model by model."""
-    rows = assign_gpus(gpus, len(settings.model), settings.max_workers)
-    assigned = [gpu for row in rows for gpu in row]
-    sharers = Counter(assigned)
-    return [
-        as_variables({"gpu_memory_utilization": settings.gpu_memory_utilization / sharers[gpu]})
-        | {"CUDA_VISIBLE_DEVICES": gpu}
-        for gpu in assigned
-    ]
+def _gpus_by_model(settings: ServeSettings) -> list[list[str]]:
+    """Empty if the workers run on the CPU."""
+    if settings.device == "cpu" or not (gpus := find_gpus()):
+        return []
+    return assign_gpus(gpus, len(settings.model), settings.max_workers, settings.min_workers)
 
 
-def _cpu_placements(settings: ServeSettings, num_cores: int) -> list[dict[str, str]]:
-    """Variables for each worker that may run, model by model."""
+def _warn_of_a_lower_maximum(settings: ServeSettings, gpus: list[list[str]]) -> None:
+    if all(len(row) == settings.max_workers for row in gpus):
+        return
+    names = (split_model(model)[0] for model in settings.model)
+    num_gpus = len({gpu for row in gpus for gpu in row})
+    logger.warning(
+        "--workers %s stops at %s, because %s, and scaling up never shares one. "
+        "For more workers, which divide a GPU's memory, give a fixed number such as --workers %d",
+        settings.workers,
+        " and ".join(f"{len(row)} for {name}" for name, row in zip(names, gpus, strict=True)),
+        "there is only 1 GPU" if num_gpus == 1 else f"there are only {num_gpus} GPUs",
+        settings.max_workers,
+    )
+
+
+def _gpu_placements(settings: ServeSettings, gpus: list[list[str]]) -> list[list[dict[str, str]]]:
+    """Variables for each worker that may run, by model."""
+    variables = {}
+    for gpu, num_workers in Counter(gpu for row in gpus for gpu in row).items():
+        share = settings.gpu_memory_utilization / num_workers
+        if num_workers > 1:
+            message = "%d workers share GPU %s, so each may fill %.0f%% of its memory"
+            logger.info(message, num_workers, gpu, 100 * share)
+        memory = as_variables({"gpu_memory_utilization": share})
+        variables[gpu] = memory | {"CUDA_VISIBLE_DEVICES": gpu}
+    return [[variables[gpu] for gpu in row] for row in gpus]
+
+
+def _cpu_placements(settings: ServeSettings, num_cores: int) -> list[list[dict[str, str]]]:
+    """Variables for each worker that may run, by model."""
     num_models, fewest, most = len(settings.model), settings.min_workers, settings.max_workers
 
     def placement(index: int) -> dict[str, str]:
@@ -103,7 +150,7 @@ def _cpu_placements(settings: ServeSettings, num_cores: int) -> list[dict[str, s
         threads = as_variables({"threads": math.ceil(num_cores / smallest_fleet)})
         return threads | {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "1000")}
 
-    return [placement(index) for index in range(most)] * num_models
+    return [[placement(index) for index in range(most)]] * num_models
 
 
 def _url(host: str, port: int) -> str:

@@ -32,7 +32,7 @@ class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """The first worker serves Prometheus metrics on this port, the next on the one above."""
     workers: Annotated[str, AfterValidator(_check_workers)] = "1"
-    """Workers for each model: a number, or MIN:MAX to follow the backlog."""
+    """Workers for each model: a number, or MIN:MAX to follow the backlog, up to one a GPU."""
     idle_seconds: float = Field(300, ge=0)
     """Drain a worker above the minimum once it has not been needed for this long."""
 
@@ -46,7 +46,7 @@ class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
 
     @property
     def metrics_ports(self) -> list[int | None]:
-        """One for each worker that may run, model by model."""
+        """One for each worker up to the maximum of --workers, model by model."""
         first, count = self.metrics_port, len(self.model) * self.max_workers
         return [first + index if first else first for index in range(count)]
 
