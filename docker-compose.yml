@@ -122,7 +122,11 @@ services:
   gpu-worker:
     <<: *worker
     profiles: [gpu]
-    build: {context: ., dockerfile: ops/Dockerfile, target: gpu-worker}
+    build:
+      context: .
+      dockerfile: ops/Dockerfile
+      target: gpu-worker
+      args: [GPU_TORCH_INDEX_URL]
     command: worker --device=cuda --metrics-port=9100
     networks:
       default: {aliases: [worker]} # the name under which Prometheus finds workers

@@ -66,9 +66,21 @@ FROM base AS gpu-worker
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends gcc libc6-dev \
  && rm -rf /var/lib/apt/lists/*
+# An index of torch's builds for another CUDA. It lacks the pinned versions of other packages, so
+# torch's dependencies, CUDA's libraries among them, come with the next step. Any pins of those
+# libraries are for the default build, which pip would go back to unless this one is pinned.
+ARG GPU_TORCH_INDEX_URL
+RUN if [ -n "$GPU_TORCH_INDEX_URL" ]; then \
+      pip install --no-deps --index-url "$GPU_TORCH_INDEX_URL" --constraint /lists/constraints.txt torch \
+      && sed -i -E '/^(cuda-|nvidia-|torch==)/d' /lists/constraints.txt \
+      && pip freeze | grep '^torch==' >> /lists/constraints.txt; \
+    fi
 RUN pip install --requirement /lists/gpu-worker.txt --constraint /lists/constraints.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and adds it to no search path. Triton reads LD_LIBRARY_PATH too.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
 USER 10001:10001
 EXPOSE 9100
 CMD ["worker", "--device=cuda", "--metrics-port=9100"]

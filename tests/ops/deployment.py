@@ -18,6 +18,8 @@ from tokenmill_ops.cli import COMMANDS, build_app
 from tokenmill_ops.flags import load_settings, settings_class_of
 
 ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "ops/Dockerfile").read_text()
+TARGETS = dict(re.findall(r"^FROM base AS (\S+)\n(.*?^CMD .*?$)", DOCKERFILE, re.M | re.S))
 SECRETS = {"redis-password": "0123abcd", "api-keys": "team:sk-0123"}
 """What the docs have a user put in the Secret."""
 

@@ -16,8 +16,10 @@ from harness.waiting import (
     wait_for_equal,
 )
 from tests.ops.deployment import (
+    DOCKERFILE,
     ROOT,
     SECRETS,
+    TARGETS,
     Container,
     compose_containers,
     kubernetes_containers,
@@ -30,8 +32,6 @@ from tokenmill.settings import DEFAULT_MODEL
 from tokenmill_ops.cli import COMMANDS
 from tokenmill_ops.flags import flag_for, settings_class_of, variable_for
 
-DOCKERFILE = (ROOT / "ops/Dockerfile").read_text()
-TARGETS = dict(re.findall(r"^FROM base AS (\S+)\n(.*?^CMD .*?$)", DOCKERFILE, re.M | re.S))
 CHAT = {
     "model": DEFAULT_MODEL,
     "messages": [{"role": "user", "content": "What is the capital of France?"}],

@@ -1,5 +1,6 @@
 import kubernetes_validate
 import pytest
+import yaml
 
 from tests.ops.deployment import (
     ROOT,
@@ -61,6 +62,21 @@ def test_caches_and_files_are_on_claims_that_many_nodes_can_mount():
 
     assert claim_at("api", "/data") is claim_at("chores", "/data")
     assert claim_at("api", "/cache") is claim_at("chores", "/cache") is claim_at("worker", "/cache")
+
+
+def test_the_job_gives_every_shared_claim_to_the_pods_user():
+    job = yaml.safe_load((ROOT / "ops/kubernetes/chown-volumes.yaml").read_text())
+    validate(job)
+    assert job["metadata"]["namespace"] in manifests_of("Namespace")
+    spec = job["spec"]["template"]["spec"]
+    [container] = spec["containers"]
+    assert container["image"] == kubernetes_containers()["redis"].image
+    _, owner, *paths = container["command"]
+    context = pod_templates()["worker"]["spec"]["securityContext"]
+    assert owner == "{runAsUser}:{runAsGroup}".format(**context)
+    volumes = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+    claims = {each["name"]: each["persistentVolumeClaim"]["claimName"] for each in spec["volumes"]}
+    assert {claims[volumes[path]] for path in paths} == set(manifests_of("PersistentVolumeClaim"))
 
 
 def test_no_secret_is_committed_and_the_docs_say_how_to_make_it():
