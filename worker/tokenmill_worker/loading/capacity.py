@@ -6,6 +6,8 @@ import torch
 
 from tokenmill.errors import StartupError
 from tokenmill_worker.model.architecture import Architecture
+from tokenmill_worker.scheduling.scheduler import MAX_SCORED_TOKENS
+from tokenmill_worker.speculation.propose import max_drafting_tokens
 
 _GIB = 2**30
 _TOKENS_PER_SEQUENCE = 640
@@ -51,6 +53,20 @@ def count_weights(architecture: Architecture) -> int:
     layers = len(architecture.windows) * (attention + 3 * architecture.intermediate_size)
     tables = architecture.vocab_size * (1 if architecture.tied_embeddings else 2)
     return architecture.hidden_size * (layers + tables)
+
+
+def most_logit_rows(max_batch: int, max_step_tokens: int) -> int:
+    """In one step."""
+    return max(max_batch + MAX_SCORED_TOKENS, max_drafting_tokens(max_step_tokens))
+
+
+def sampler_bytes(max_batch: int, vocab_size: int) -> int:
+    """Raw copies of the logits, in a buffer that grows by doubling, and room for its code."""
+    return 3 * 4 * max_batch * vocab_size + 2**28
+
+
+def spare_bytes(utilization: float) -> int:
+    return _spare_bytes(utilization)[0]
 
 
 def _spare_bytes(utilization: float) -> tuple[int, str]:

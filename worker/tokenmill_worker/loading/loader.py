@@ -61,6 +61,8 @@ def load_model(
             trust_remote_code=trust_remote_code,
             reason=reason,
             gpu_memory_utilization=gpu_memory_utilization,
+            max_batch=max_batch,
+            max_step_tokens=max_step_tokens,
         )
 
     architecture = read_architecture(card.config)

@@ -1,32 +1,44 @@
 """Runs a transformers model on our paged KV cache.
 
 The model keeps its own attention and masks, so windows, ALiBi, soft caps and sinks need no code
-here. Only its cache is replaced: sequences with equally many new tokens run together, padded on the
-left, and each layer's keys and values are gathered from their blocks when that layer asks for them.
+here. Only its cache is replaced: sequences run together, padded on the left, and each layer's keys
+and values are gathered from their blocks when that layer asks for them.
+
+A sequence with fewer new tokens than the others in its pass gets dummies before them. Their keys
+and values are never stored, and attention reads only what is stored, so no real token sees them.
 """
 
 import inspect
-from collections import defaultdict
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from tokenmill.errors import StartupError
 from tokenmill_worker.kernels.batch import Batch
+from tokenmill_worker.model.delegated_passes import Pass, Planner, Span
 
 _Pages: TypeAlias = list[torch.Tensor]
 """One layer's keys and values, each [slots, heads, head_dim]. Empty until the layer first runs."""
 
-_CHEAP_PADDING = 256  # up to this length, padding costs less than another pass over the weights
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """torch prefers cuDNN on Hopper, which makes a plan for each new shape: here, at every step."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 class DelegatedModel:
     block_size = 16
 
-    def __init__(self, network: Any, *, num_tokens: int) -> None:
+    def __init__(self, network: Any, *, num_tokens: int, planner: Planner | None = None) -> None:
         self.num_blocks = -(-num_tokens // self.block_size)
+        self.planner = planner or Planner()
         self._network = network
         config = network.config.get_text_config(decoder=True)
         if not all(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=config).layers):
@@ -34,7 +46,7 @@ class DelegatedModel:
                 "it has state-space or other recurrent layers, which cannot be paged"
             )
         self._vocab_size = config.vocab_size
-        self._max_length = _longest_with_fixed_rope(config)
+        self.max_length = _longest_with_fixed_rope(config)
         self._pages: list[_Pages] = [[] for _ in range(config.num_hidden_layers)]
         self._parameters = frozenset(inspect.signature(network.forward).parameters)
 
@@ -52,47 +64,61 @@ class DelegatedModel:
         ]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        if self._max_length is not None and batch.positions.max() >= self._max_length:
+        if self.max_length is not None and batch.positions.max() >= self.max_length:
             raise ValueError(
-                f"this model changes its RoPE after {self._max_length} tokens, "
+                f"this model changes its RoPE after {self.max_length} tokens, "
                 "which is not supported through transformers"
             )
-        owners = np.searchsorted(batch.query_starts, batch.logit_rows, side="right") - 1
-        from_end = batch.logit_rows - batch.query_starts[owners + 1]  # -1 is a sequence's last
-        logits = torch.empty((len(owners), self._vocab_size), device=self._network.device)
-        for members in _group(batch):
-            rows = np.flatnonzero(np.isin(owners, members))
-            kept = self._run(batch, members, num_kept=-int(from_end[rows].min(initial=-1)))
-            logits[rows] = kept[np.searchsorted(members, owners[rows]), from_end[rows]].float()
+        size = (len(batch.logit_rows), self._vocab_size)
+        logits = torch.empty(size, dtype=torch.float32, device=self._network.device)
+        with torch.no_grad(), without_cudnn_attention():
+            for each in self.planner.plan(_spans(batch)):
+                self._run(batch, each, logits)
         return logits
 
-    def _run(self, batch: Batch, members: list[int], num_kept: int) -> torch.Tensor:
-        """Logits, [members, tokens, vocabulary], of at least the last `num_kept` tokens."""
-        count = batch.query_starts[members[0] + 1] - batch.query_starts[members[0]]
-        tokens = batch.query_starts[members, None] + np.arange(count)
-        lasts = batch.positions[tokens[:, -1:]]
-        positions = lasts - np.arange(lasts.max(), -1, -1)  # negative where padded
+    def _run(self, batch: Batch, planned: Pass, logits: torch.Tensor) -> None:
+        """Fills in the rows of `logits` that belong to this pass."""
+        _, count, length, num_kept = planned.shape
+        members, starts, ends, _ = np.array(planned.spans).T
+        positions = ends[:, None] + np.arange(-count, 0)
+        is_real = positions >= starts[:, None]
+        firsts = batch.query_starts[members]
+        # Where each token is in the batch. A dummy repeats the first real one.
+        tokens = (
+            np.maximum(positions, starts[:, None]) + (firsts - batch.positions[firsts])[:, None]
+        )
+
+        tables = self._tensor(batch.block_tables[members, : -(-length // self.block_size)])
+        columns = self._tensor(ends[:, None]) + torch.arange(-length, 0, device=tables.device)
         # Padding repeats the sequence's first position: a mask would not hide a stale NaN.
-        written = np.maximum(positions, 0)
-        blocks = np.take_along_axis(batch.block_tables[members], written // self.block_size, axis=1)
-        slots = self._tensor(blocks * self.block_size + written % self.block_size)
-        num_slots = self.num_blocks * self.block_size
-        layers: list[Any] = [_PagedLayer(pages, num_slots, slots, count) for pages in self._pages]
-        offered = {
-            "position_ids": self._tensor(batch.positions[tokens]),
-            "logits_to_keep": num_kept,
-        }
+        held = columns.clamp(min=0)
+        read = tables.gather(1, held // self.block_size) * self.block_size + held % self.block_size
+        real = ... if is_real.all() else tuple(self._tensor(np.stack(is_real.nonzero())))
+        slots = _Slots(self.num_blocks * self.block_size, read, read[:, -count:][real], real)
+        layers: list[Any] = [_PagedLayer(pages, slots, length - count) for pages in self._pages]
+        kept = self._call(batch.token_ids[tokens], positions, columns >= 0, Cache(layers), num_kept)
+
+        member, column = (is_real & np.isin(tokens, batch.logit_rows)).nonzero()
+        rows = np.searchsorted(batch.logit_rows, tokens[member, column])
+        # Counted from the end, since a model may keep more rows than it was asked to.
+        to_row, of_member, from_end = self._tensor(np.stack([rows, member, column - count]))
+        logits[to_row] = kept[of_member, from_end].float()
+
+    def _call(
+        self, token_ids: Any, positions: Any, mask: torch.Tensor, cache: Cache, num_kept: int
+    ) -> torch.Tensor:
+        """Logits, [sequences, tokens, vocabulary], of at least the last `num_kept` tokens."""
+        offered = {"position_ids": self._tensor(positions.clip(min=0)), "logits_to_keep": num_kept}
         arguments: dict[str, Any] = {
             name: value for name, value in offered.items() if name in self._parameters
         }
-        arguments["cache" if "cache" in self._parameters else "past_key_values"] = Cache(layers)
-        with torch.no_grad():
-            output = self._network(
-                input_ids=self._tensor(batch.token_ids[tokens]),
-                attention_mask=self._tensor(positions >= 0),
-                use_cache=True,
-                **arguments,
-            )
+        arguments["cache" if "cache" in self._parameters else "past_key_values"] = cache
+        output = self._network(
+            input_ids=self._tensor(token_ids),
+            attention_mask=mask.long(),
+            use_cache=True,
+            **arguments,
+        )
         if not any(self._pages):
             raise StartupError("it keeps no keys and values, as with encoders and recurrent models")
         logits: torch.Tensor = output.logits
@@ -102,17 +128,26 @@ class DelegatedModel:
         return torch.tensor(values, dtype=torch.int64, device=self._network.device)
 
 
+@dataclass(frozen=True, slots=True)
+class _Slots:
+    """Where a pass's tokens are in the cache."""
+
+    total: int
+    read: torch.Tensor  # [sequences, longest], ending with the new tokens
+    written: torch.Tensor
+    real: Any
+    """Indexes [sequences, new tokens], and leaves out the dummies as `written` does."""
+
+
 class _PagedLayer(DynamicLayer):
     """One layer's view of the cache, for one pass."""
 
-    def __init__(self, pages: _Pages, num_slots: int, slots: torch.Tensor, num_new: int) -> None:
-        """`slots` is [sequences, longest], and ends with those of the new tokens."""
+    def __init__(self, pages: _Pages, slots: _Slots, past_length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.is_initialized = True
         self._pages = pages
-        self._num_slots = num_slots
         self._slots = slots
-        self._length = slots.shape[1] - int(num_new)
+        self._length = past_length
 
     def get_seq_length(self) -> int:
         return self._length
@@ -123,22 +158,20 @@ class _PagedLayer(DynamicLayer):
         """Takes and gives [sequences, heads, tokens, head_dim]."""
         states = [key_states.transpose(1, 2), value_states.transpose(1, 2)]
         if not self._pages:
-            self._pages += [new.new_empty((self._num_slots, *new.shape[2:])) for new in states]
+            self._pages += [new.new_zeros((self._slots.total, *new.shape[2:])) for new in states]
         for stored, new in zip(self._pages, states, strict=True):
-            stored[self._slots[:, self._length :]] = new
-        self._length = self._slots.shape[1]
-        keys, values = (stored[self._slots].transpose(1, 2) for stored in self._pages)
+            stored[self._slots.written] = new[self._slots.real]
+        self._length = self._slots.read.shape[1]
+        keys, values = (stored[self._slots.read].transpose(1, 2) for stored in self._pages)
         return keys, values
 
 
-def _group(batch: Batch) -> list[list[int]]:
-    """Sequences with equally many new tokens, and at most four times apart in length."""
-    counts = np.diff(batch.query_starts).tolist()
-    lasts = batch.positions[batch.query_starts[1:] - 1].tolist()
-    groups = defaultdict(list)
-    for sequence, (count, last) in enumerate(zip(counts, lasts, strict=True)):
-        groups[count, ((last // _CHEAP_PADDING).bit_length() + 1) // 2].append(sequence)
-    return list(groups.values())
+def _spans(batch: Batch) -> list[Span]:
+    firsts, stops = batch.query_starts[:-1], batch.query_starts[1:]
+    starts = batch.positions[firsts]
+    next_logits = np.append(batch.logit_rows, stops[-1])[np.searchsorted(batch.logit_rows, firsts)]
+    bounds = np.stack([firsts, stops, next_logits]) + (starts - firsts)
+    return [Span(sequence, *each) for sequence, each in enumerate(bounds.T.tolist())]
 
 
 def _longest_with_fixed_rope(config: Any) -> int | None:
