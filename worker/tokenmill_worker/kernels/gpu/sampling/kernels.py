@@ -6,14 +6,14 @@ Passes over the row, for a draw:
     temperature and min-p                               2
     top-k or top-p that keeps no more than about 1,000  2
     a wider top-k or top-p                              about 6
-    logprobs                                            1 more; 2 if raw and the row was edited
+    logprobs                                            2 more
     a mask                                              1 more
 """
 
 import triton
 import triton.language as tl
 
-from tokenmill.events import LOWEST_LOGPROB
+from tokenmill.logprobs import LOWEST_LOGPROB
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.gpu.sampling.rows import (
     HUGE,
@@ -131,7 +131,8 @@ def draw_tokens(
     row = logits + tl.load(draw + layout.LOGITS_ROW).to(tl.int64) * VOCAB
 
     leaders = find_leaders(row, VOCAB, BLOCK)
-    best = value_of(tl.max(leaders))
+    top = tl.max(leaders)
+    best = value_of(top)
     if tl.abs(best) == -MINUS_INFINITY:
         fault = tl.where(best < 0, layout.NOTHING_TO_DRAW, layout.INVALID_LOGITS)
         tl.store(result + layout.TOKEN, fault)
@@ -145,7 +146,7 @@ def draw_tokens(
         token, cut = _draw(
             row, scratch + index * BLOCK, slot, leaders, fraction, scale, VOCAB, BLOCK, DEPTH
         )
-    token = tl.where(token < 0, token_of(tl.max(leaders)), token)
+    token = tl.where(token < 0, token_of(top), token)
     tl.store(result + layout.TOKEN, token)
 
     num_alternatives = tl.load(slot + layout.NUM_ALTERNATIVES)
@@ -153,10 +154,10 @@ def draw_tokens(
         raw_copy = tl.load(draw + layout.RAW_COPY).to(tl.int64)
         if raw_copy >= 0:
             row = raw_copies + raw_copy * VOCAB
-            leaders = find_leaders(row, VOCAB, BLOCK)
+        # Found again, since keeping them through the draw would spill registers.
         processed = (tl.load(slot + layout.PROCESSED_LOGPROBS) != 0) & (scale > 0)
         cut, scale = tl.where(processed, cut, NO_CUT), tl.where(processed, scale, 1.0)
-        _report(row, result, token, num_alternatives, leaders, cut, scale, VOCAB, BLOCK, DEPTH)
+        _report(row, result, token, num_alternatives, cut, scale, VOCAB, BLOCK, DEPTH)
 
 
 @triton.jit
@@ -178,36 +179,48 @@ def _draw(
     top_k, top_p = tl.load(slot + layout.TOP_K), _real(slot + layout.TOP_P)
     cut = tl.maximum(lowest_key(best + _real(slot + layout.MIN_P_GAP)), NO_CUT)
     token = tl.full([], -1, tl.int32)
+    total = tl.zeros([], tl.int64)
     if (top_k > 0) | (top_p < 1):
         ones = tl.full([BLOCK], 1, tl.int32)
         head_size = tl.where((top_k > 0) & (top_k <= BLOCK // 2), top_k, BLOCK // 4)
         bound = cut_block(leaders, ones, head_size, cut)
         head, count, total = gather(row, scratch, bound, top, cut, best, scale, VOCAB, BLOCK)
         bound = tl.where(count <= BLOCK, bound, HUGE)  # the head holds every key from here up
-        weights = tl.where(head >= bound, weight_of(value_of(head), best, scale), 0)
 
-        if top_k > 0:
-            if (bound == cut) | ((count <= BLOCK) & (count >= top_k)):
-                cut = cut_block(head, ones, top_k, bound)
-                total = tl.sum(tl.where(head >= cut, weights, 0))
-            else:
-                flat = tl.zeros([], tl.float32)
-                need = top_k.to(tl.int64) * weight_of(best, best, flat)
-                cut = cut_row(row, scratch, need, cut, top, best, flat, VOCAB, BLOCK)
-                if top_p < 1:
-                    total, _ = weigh(row, cut, best, best, scale, VOCAB, BLOCK)
+        # A filter is switched off once it has been applied.
+        if (top_k > 0) & ((bound == cut) | ((count <= BLOCK) & (count >= top_k))):
+            cut, top_k = cut_block(head, ones, top_k, bound), 0
+            total = tl.sum(_weights_from(head, cut, best, scale))
+        if top_k == 0:
+            if top_p < 1:
+                need, weights = _need(top_p, total), _weights_from(head, bound, best, scale)
+                if tl.sum(weights) >= need:
+                    cut, top_p = cut_block(head, weights, need, tl.maximum(cut, bound)), 1.0
+            if (top_p >= 1) & (cut >= bound):
+                weights = _weights_from(head, cut, best, scale)
+                token = pick_in_block(head, weights, share_of(tl.sum(weights), fraction))
+
+    # The head is out of the registers by now, and one loop compiles `cut_row` for both filters.
+    while (top_k > 0) | (top_p < 1):
+        counts = top_k > 0
+        need = tl.where(counts, top_k.to(tl.int64) * weight_of(best, best, 0.0), _need(top_p, total))
+        cut = cut_row(row, scratch, need, cut, top, best, tl.where(counts, 0, scale), VOCAB, BLOCK)
+        top_k, top_p = 0, tl.where(counts, top_p, 1.0)
         if top_p < 1:
-            need = tl.maximum(tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64), 1)
-            if tl.sum(weights) >= need:
-                cut = cut_block(head, weights, need, tl.maximum(cut, bound))
-            else:
-                cut = cut_row(row, scratch, need, cut, top, best, scale, VOCAB, BLOCK)
-        if cut >= bound:
-            weights = tl.where(head >= cut, weights, 0)
-            token = pick_in_block(head, weights, share_of(tl.sum(weights), fraction))
+            total, _ = weigh(row, cut, best, best, scale, VOCAB, BLOCK)
     if token < 0:
         token = pick_in_row(row, cut, fraction, best, scale, VOCAB, BLOCK, DEPTH)
     return token, cut
+
+
+@triton.jit
+def _weights_from(keys: tl.tensor, cut: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.where(keys >= cut, weight_of(value_of(keys), best, scale), 0)
+
+
+@triton.jit
+def _need(top_p: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.ceil(top_p.to(tl.float64) * total.to(tl.float64)).to(tl.int64), 1)
 
 
 @triton.jit
@@ -219,19 +232,19 @@ def _fraction(slot: tl.tensor, position: tl.tensor) -> tl.tensor:
     return ((first.to(tl.int64) << 21) | (second.to(tl.int64) >> 11)).to(tl.float64) * 2.0**-53
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def _report(
     row: tl.tensor,
     result: tl.tensor,
     token: tl.tensor,
     num_alternatives: tl.tensor,
-    leaders: tl.tensor,
     cut: tl.tensor,
     scale: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    leaders = find_leaders(row, VOCAB, BLOCK)
     best, value = value_of(tl.max(leaders)), tl.load(row + token)
     total, num_above = weigh(row, cut, value, best, scale, VOCAB, BLOCK)
     log_total = tl.log(total.to(tl.float64) / UNIT_WEIGHT)

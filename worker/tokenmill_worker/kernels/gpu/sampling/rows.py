@@ -17,7 +17,7 @@ NO_KEY = tl.constexpr(-0x7F800000 << 24)  # the lowest key of minus infinity
 HUGE = tl.constexpr(1 << 62)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
 STAGES = tl.constexpr(3)  # blocks in flight: a row has one program, which must hide its own latency
-PIVOTS = tl.constexpr(16)  # two rounds split a row 256 ways, and the sums still fit in registers
+PIVOTS = tl.constexpr(8)  # two rounds split a row 256 ways, and the sums still fit in registers
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def _bisect(levels: tl.tensor, amounts: tl.tensor, need: tl.tensor) -> tl.tensor
     return tl.min(tl.where((amounts > 0) & (levels >= bottom), levels, 0x7FFFFFFF))
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def cut_row(
     row: tl.tensor,
     scratch: tl.tensor,
@@ -221,7 +221,7 @@ def _choose_pivots(
     bottom = tl.maximum(value_of(low), best - 29.0 / tl.where(scale > 0, scale, 1.0))
     by_value = lowest_key(bottom + (value_of(high) - bottom) / PIVOTS * steps.to(tl.float32))
     by_value = tl.where(steps == 0, low, tl.minimum(tl.maximum(by_value, low), high))
-    return tl.where(rounds < 2, by_value, by_key)
+    return tl.where(rounds < 3, by_value, by_key)
 
 
 @triton.jit
@@ -254,7 +254,7 @@ def share_of(total: tl.tensor, fraction: tl.tensor) -> tl.tensor:
     return tl.minimum((fraction * total.to(tl.float64)).to(tl.int64), total - 1)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def pick_in_row(
     row: tl.tensor,
     cut: tl.tensor,
