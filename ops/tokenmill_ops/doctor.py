@@ -53,7 +53,7 @@ def compile_kernels(targets: Sequence[str]) -> Iterator[Finding]:
     targets = [target.strip() for each in targets for target in each.split(",")]
     compilation.check_targets(targets)
     for target in targets:
-        for kernel, sources in compilation.all_sources().items():
+        for kernel, sources in compilation.all_sources(target).items():
             try:
                 shared = max(compilation.compile_for(target, source) for source in sources)
             except Exception as error:  # each stage of the compiler has its own kinds

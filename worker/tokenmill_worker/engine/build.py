@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import torch
 
@@ -11,12 +11,14 @@ from tokenmill.errors import StartupError
 from tokenmill.events import Ended
 from tokenmill.jobs import Job
 from tokenmill.params import SamplingParams
-from tokenmill.settings import WorkerSettings
 from tokenmill_worker.engine.batching import BatchingEngine
 from tokenmill_worker.interface import Engine, EngineStats
 from tokenmill_worker.loading.loader import NativeModel, load_model
 from tokenmill_worker.model.interface import Model
 from tokenmill_worker.sampling.sampler import create_sampler
+
+if TYPE_CHECKING:  # `make gpu-check` builds engines without pydantic
+    from tokenmill.settings import WorkerSettings
 
 Device: TypeAlias = Literal["cpu", "cuda"]
 
@@ -34,7 +36,7 @@ def choose_device(wanted: Literal["auto", "cpu", "cuda"]) -> Device:
 
 def build_engine(
     card: ModelCard,
-    settings: WorkerSettings,
+    settings: "WorkerSettings",
     device: Device,
     load: Callable[..., Model] = load_model,
 ) -> Engine:

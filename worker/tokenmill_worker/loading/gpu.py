@@ -84,7 +84,8 @@ class GpuLoader:
         if not kernels.can_be_captured:
             logger.warning("serving without CUDA graphs, which cannot capture that twin")
         elif "graphs" not in self.fallbacks:
-            self._capture = lambda it: it.capture(kernels, limits.max_batch, limits.context_length)
+            sizes = limits.max_batch, limits.context_length, limits.max_step_tokens
+            self._capture = lambda runner: runner.capture(kernels, *sizes)
 
     def _start(self, decoder: Weights, cache_tokens: int) -> Runner:
         runner = Runner(decoder, self._kernels, -(-cache_tokens // self._kernels.block_size))

@@ -1,11 +1,13 @@
-"""Decode steps as recorded graphs, one for each of a few batch sizes.
+"""Steps as recorded graphs, one for each of a few sizes.
 
 A graph replays its launches with the addresses that it recorded. So every graph reads one fixed
 buffer of inputs and writes one fixed buffer of logits, and a batch is padded to the next size.
+Decode steps have their own graphs. The others, *mixed* steps, also launch attention's long tiles.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tokenmill_worker.kernels.batch import Batch, Indices
-from tokenmill_worker.kernels.gpu.inputs import PADDING, Inputs, lay_out, split, stage
+from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, padding, split, stage, tile_tokens
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 
 Launches: TypeAlias = Callable[[], object]
@@ -22,6 +24,8 @@ Capture: TypeAlias = Callable[[Launches], Launches]
 """Records what a function launches, and returns a function that launches it again."""
 
 _LARGEST_SIZE = 512  # beyond it a step takes so long that launching costs nothing
+_MIXED_SIZES = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, _LARGEST_SIZE)
+_MOST_MIXED_ROWS = 256  # of logits, which a graph computes whether they are wanted or not
 
 
 def graph_sizes(max_batch: int) -> list[int]:
@@ -57,6 +61,17 @@ class CudaCapture:
         return graph.replay
 
 
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    blanks: list[Indices]
+    """The fields of its `Inputs` but the tables, at their full sizes, as padding."""
+    replay: Launches
+
+    @property
+    def size(self) -> int:
+        return len(self.blanks[0])
+
+
 class DecodeGraphs:
     def __init__(
         self,
@@ -67,40 +82,59 @@ class DecodeGraphs:
         vocab_size: int,
         max_batch: int,
         table_width: int,
+        max_tokens: int = 0,
     ) -> None:
-        """Captures `decode` on nothing but padding, which leaves the KV cache as it is."""
+        """Captures `decode` on nothing but padding, which leaves the KV cache as it is.
+
+        Mixed steps get graphs up to `max_tokens`.
+        """
         self._kernels = kernels
         self._decode = decode  # a graph does not keep its weights and caches alive
-        self._sizes = graph_sizes(max_batch)
-        device, largest = kernels.device, self._sizes[-1]
-        nothing = np.zeros(0, np.int32)
-        empty = Batch(nothing, nothing, np.zeros(1, np.int32), nothing.reshape(0, 1), nothing)
-        num_words = len(stage(self._lay_out(empty, largest), device)) + largest * table_width
+        device, decode_sizes = kernels.device, graph_sizes(max_batch)
+        mixed_sizes = sorted({min(size, max_tokens) for size in _MIXED_SIZES} - {0})
+        shapes = [(size, False) for size in decode_sizes] + [(size, True) for size in mixed_sizes]
+        blanks = {shape: self._padding(*shape, max_batch) for shape in shapes}
+        num_words = max(len(stage(fields, device)) for fields in blanks.values())
+        num_words += min(max_batch, _LARGEST_SIZE) * table_width
         self._words = torch.zeros(num_words, dtype=torch.int32, device=device)
-        self._logits = torch.empty((largest, vocab_size), dtype=torch.float32, device=device)
-        self._replays: dict[int, Launches] = {}
+        num_rows = max(decode_sizes[-1], min(max_tokens, _MOST_MIXED_ROWS))
+        self._logits = torch.empty((num_rows, vocab_size), dtype=torch.float32, device=device)
+        self._graphs: dict[bool, list[_Graph]] = {False: [], True: []}  # by whether mixed
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-        for size in reversed(self._sizes):
-            fields = self._lay_out(empty, size)
+        for size, is_mixed in sorted(shapes, reverse=True):
+            fields = blanks[size, is_mixed]
             self._fill(stage(fields, device))
             inputs = Inputs(*split(self._words, fields))
-            self._replays[size] = capture(partial(_decode_to, self._logits[:size], decode, inputs))
+            logits = self._logits[: len(inputs.logit_rows)]
+            replay = capture(partial(_decode_to, logits, decode, inputs))
+            self._graphs[is_mixed].insert(0, _Graph(fields[:-1], replay))
 
     def replay(self, batch: Batch) -> Tensor | None:
         """The batch's logits, or None if no graph can take it."""
-        count = len(batch.block_tables)
-        if not len(batch.token_ids) == len(batch.logit_rows) == count <= self._sizes[-1]:
+        num_tokens = len(batch.token_ids)
+        graphs = self._graphs[num_tokens >= len(batch.query_starts)]
+        place = bisect_left(graphs, num_tokens, key=lambda graph: graph.size)
+        if place == len(graphs):
             return None
-        size = self._sizes[bisect_left(self._sizes, count)]
-        staged = stage(self._lay_out(batch, size), self._kernels.device)
+        *fields, tables = lay_out(batch, self._kernels.geometry, self._kernels.block_size)
+        pairs = list(zip(fields, graphs[place].blanks, strict=True))
+        if any(field.size > blank.size for field, blank in pairs):
+            return None
+        padded = [np.concatenate([field.ravel(), blank[field.size :]]) for field, blank in pairs]
+        staged = stage([*padded, tables], self._kernels.device)
         if len(staged) > len(self._words):
             return None
         self._fill(staged)
-        self._replays[size]()
-        return self._logits[:count]
+        graphs[place].replay()
+        return self._logits[: len(batch.logit_rows)]
 
-    def _lay_out(self, batch: Batch, size: int) -> list[Indices]:
-        return lay_out(_pad(batch, size), self._kernels.geometry, self._kernels.block_size)
+    def _padding(self, size: int, is_mixed: bool, max_batch: int) -> list[Indices]:
+        if not is_mixed:
+            return padding(size, size, size, 0)
+        short, long = tile_tokens(self._kernels.geometry)
+        # Each run that is too long for a short tile may end in a long one that is not full.
+        num_long = size // long + min(size // (short + 1), max_batch)
+        return padding(size, min(size, _MOST_MIXED_ROWS), min(size, max_batch), num_long)
 
     def _fill(self, staged: Tensor) -> None:
         self._words[: len(staged)].copy_(staged, non_blocking=True)
@@ -108,16 +142,3 @@ class DecodeGraphs:
 
 def _decode_to(logits: Tensor, decode: Callable[[Inputs], Tensor], inputs: Inputs) -> None:
     logits.copy_(decode(inputs))
-
-
-def _pad(batch: Batch, size: int) -> Batch:
-    if len(batch.token_ids) == size:
-        return batch
-
-    def extended(rows: Indices, filler: int) -> Indices:
-        padding = np.full((size - len(rows), *rows.shape[1:]), filler, np.int32)
-        return np.concatenate([rows, padding])
-
-    starts = np.arange(size + 1, dtype=np.int32)
-    token_ids, positions = extended(batch.token_ids, 0), extended(batch.positions, PADDING)
-    return Batch(token_ids, positions, starts, extended(batch.block_tables, 0), starts[:-1])

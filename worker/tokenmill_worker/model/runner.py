@@ -1,4 +1,4 @@
-"""Runs a decoder on a GPU: decode steps as graphs, and any other step launch by launch."""
+"""Runs a decoder on a GPU: short steps as graphs, and long ones launch by launch."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -29,7 +29,10 @@ class Runner:
         self._logits = partial(decoder.logits, self.caches)
         self._launch = kernels.bind(self._logits)
 
-    def capture(self, kernels: "TritonKernels", max_batch: int, context_length: int) -> None:
+    def capture(
+        self, kernels: "TritonKernels", max_batch: int, context_length: int, max_tokens: int = 0
+    ) -> None:
+        """`max_tokens` is the longest step with prompts or drafts."""
         logits = self._logits
         self.graphs = DecodeGraphs(
             lambda inputs: logits(kernels.step(inputs)),
@@ -38,6 +41,7 @@ class Runner:
             vocab_size=self._vocab_size,
             max_batch=max_batch,
             table_width=min(context_length // self.block_size + 1, self.num_blocks),
+            max_tokens=max_tokens,
         )
 
     def forward(self, batch: Batch) -> Tensor:
@@ -49,7 +53,9 @@ class Runner:
         """On the device a stray index would break the context, and end every job with it."""
         if not 0 <= batch.token_ids.min() <= batch.token_ids.max() < self._vocab_size:
             raise ValueError(f"a token is not in the vocabulary of {self._vocab_size}")
-        if not 0 <= batch.block_tables.min() <= batch.block_tables.max() < self.num_blocks:
+        blocks, starts = batch.tables.blocks, batch.tables.starts
+        if not 0 <= blocks.min() <= blocks.max() < self.num_blocks:
             raise ValueError("a table names a block that the cache does not have")
-        if batch.positions.max() >= batch.block_tables.shape[1] * self.block_size:
+        last_blocks = batch.positions[batch.query_starts[1:] - 1] // self.block_size
+        if (starts[:-1] + last_blocks >= starts[1:]).any():
             raise ValueError("a position is beyond its block table")

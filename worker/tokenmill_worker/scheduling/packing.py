@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from tokenmill_worker.kernels.batch import Batch, Indices
+from tokenmill_worker.kernels.batch import Batch, Tables
 from tokenmill_worker.scheduling.sequence import Chunk
 
 
@@ -24,17 +25,11 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         query_starts=np.array(query_starts, np.int32),
-        block_tables=_pad([chunk.sequence.blocks for chunk in chunks]),
+        block_tables=_join([chunk.sequence.blocks for chunk in chunks]),
         logit_rows=np.array(logit_rows, np.int32),
     )
 
 
-def _pad(tables: "list[array[int]]") -> Indices:
-    # Appending whole arrays copies memory, several times faster than assigning numpy's rows.
-    width = max(map(len, tables))
-    zeros = array("i", [0]) * width
-    padded = array("i")
-    for table in tables:
-        padded += table
-        padded += zeros[len(table) :]
-    return np.frombuffer(padded, np.int32).reshape(len(tables), width)
+def _join(tables: "list[array[int]]") -> Tables:
+    starts = np.fromiter(accumulate(map(len, tables), initial=0), np.int32, len(tables) + 1)
+    return Tables(np.frombuffer(bytearray().join(tables), np.int32), starts)

@@ -30,6 +30,7 @@ KERNELS = ("attention", "norm", "rope", "silu")
 _TOLERANCES = {torch.bfloat16: 0.08, torch.float16: 0.02, torch.float32: 1e-3}
 _VOCAB_SIZE = 256
 _NUM_SEQUENCES = 3  # no graph has this size, so a replay is padded
+_MIXED_TOKENS = 24  # likewise, and too few for the prefill
 
 
 class Probe:
@@ -84,7 +85,7 @@ class Probe:
         decoder = random_decoder(self._architecture, kernels, self._device)
         runner = Runner(decoder, kernels, self._count_blocks(kernels.block_size))
         _poison(runner.caches)
-        runner.capture(kernels, _NUM_SEQUENCES + 1, 2 * self._length)
+        runner.capture(kernels, _NUM_SEQUENCES + 1, 2 * self._length, _MIXED_TOKENS)
         return self._feed(runner.forward, kernels.block_size)
 
     def _count_blocks(self, block_size: int) -> int:

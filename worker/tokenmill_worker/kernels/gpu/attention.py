@@ -1,20 +1,28 @@
 """Paged attention with an online softmax, for prefill and decode alike.
 
 A program takes one tile and one key-value head. Its rows are the tile's tokens times the query
-heads that share that head, so keys and values are read once for the whole group. When there are
-too few programs to fill the device, each is split along the keys and a second kernel merges them.
+heads that share that head, so keys and values are read once for the whole group. A tile that has
+many keys is shared among programs, as `splits` plans, and a second kernel merges their results.
 """
+
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 from torch import Tensor, float32
 
+from tokenmill_worker.kernels.gpu.chaining import await_inputs, chain_options
 from tokenmill_worker.kernels.gpu.inputs import TILE_WORDS, Inputs, tile_rows
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
+from tokenmill_worker.kernels.gpu.splits import Splits, keys_of, split_source, split_tiles
 from tokenmill_worker.kernels.interface import Geometry
 
-_MOST_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 2  # one computes while the other waits for memory
+_SHARES_PER_PROCESSOR = 3  # as many programs as fit on one at a time
+_MERGERS_PER_PROCESSOR = 16  # likewise
+_MERGED_AT_ONCE = 32
+# Triton divides the stages between the load of a block's number and the loads that need it. Five
+# is the fewest that give keys and values two buffers each.
+_STAGES = 5
 _NO_WINDOW = 2**30
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
 # Finite, so that a row which has seen no key yet never computes infinity minus infinity.
@@ -22,70 +30,98 @@ _LOWEST_SCORE = tl.constexpr(-1e30)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+@dataclass(frozen=True, slots=True)
+class _Kind:
+    """How the short tiles are launched, or the long ones."""
+
+    shape: dict[str, int]
+    loop: dict[str, int]
+    least_share: int
+
+
 class Attention:
-    def __init__(self, geometry: Geometry, block_size: int, num_processors: int) -> None:
-        self._kv_heads = geometry.num_kv_heads
-        self._num_programs = _PROGRAMS_PER_PROCESSOR * num_processors
+    def __init__(
+        self, geometry: Geometry, block_size: int, num_processors: int, is_chained: bool = False
+    ) -> None:
+        self._kv_heads = heads = geometry.num_kv_heads
+        self._num_shares = max(_SHARES_PER_PROCESSOR * num_processors // heads, 1)
+        self._num_mergers = _MERGERS_PER_PROCESSOR * num_processors
         width = max(triton.next_power_of_2(geometry.head_dim), 16)
-        self._shapes = [
-            {
-                "GROUP": geometry.num_heads // geometry.num_kv_heads,
-                "KV_HEADS": geometry.num_kv_heads,
-                "HEAD_DIM": geometry.head_dim,
-                "WIDTH": width,
-                "ROWS": rows,
-            }
-            for rows in tile_rows(geometry)
+        shape = {"GROUP": geometry.num_heads // heads, "KV_HEADS": heads}
+        shape |= {"HEAD_DIM": geometry.head_dim, "WIDTH": width} | chain_options(is_chained)
+        # Two turns' keys and values then fit the 99 KiB of shared memory of the smallest cards.
+        keys = 64 if width <= 128 else 16
+        loop = {"KEYS": keys, "BLOCK_SIZE": block_size, "num_stages": _STAGES}
+        short, long = tile_rows(geometry)
+        # A long tile has more results to merge, so a split of it must save more.
+        self._kinds = (
+            _Kind(shape | {"ROWS": short}, loop, keys),
+            _Kind(shape | {"ROWS": long}, loop, 4 * keys),
+        )
+
+    def plan(self, inputs: Inputs, window: int | None) -> list[Splits | None]:
+        """For each kind of tile. It holds for every layer of the step that has this window."""
+        return [
+            split_tiles(tiles, _reach(window), self._num_shares, kind.least_share)
+            if len(tiles)
+            else None
+            for tiles, kind in zip(_tiles(inputs), self._kinds, strict=True)
         ]
-        # Two steps' keys and values then fit the 99 KiB of shared memory of the smallest cards.
-        self._loop = {"KEYS": 64 if width <= 128 else 16, "BLOCK_SIZE": block_size}
 
     def __call__(
-        self, queries: Tensor, cache: Tensor, inputs: Inputs, window: int | None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        inputs: Inputs,
+        window: int | None,
+        plan: list[Splits | None] | None = None,
     ) -> Tensor:
         """Queries are [tokens, heads, head_dim], and the cache is as the twin has it."""
-        queries = queries.contiguous()
+        queries, heads = queries.contiguous(), self._kv_heads
         attended = queries.new_empty(queries.shape)
-        reach = min(window or _NO_WINDOW, _NO_WINDOW)
-        for tiles, shape in zip((inputs.short_tiles, inputs.long_tiles), self._shapes, strict=True):
-            if not (num_tiles := len(tiles) // TILE_WORDS):
+        plan = plan or self.plan(inputs, window)
+        for tiles, kind, splits in zip(_tiles(inputs), self._kinds, plan, strict=True):
+            if splits is None:
                 continue
-            splits = self._count_splits(num_tiles)
-            grid = num_tiles, self._kv_heads
-            num_rows = num_tiles * self._kv_heads * splits * shape["ROWS"] if splits > 1 else 1
-            partials = queries.new_empty((num_rows, shape["WIDTH"]), dtype=float32)
-            outputs = attended, partials, queries.new_empty(num_rows, dtype=float32)
-            attend_tiles[*grid, splits](
-                tiles, *outputs, queries, *cache, inputs.tables, reach, **shape, **self._loop
+            num_tiles, rows = len(splits.spans), kind.shape["ROWS"]
+            num_rows = splits.most_split_parts * heads * rows
+            partials = queries.new_empty((num_rows, kind.shape["WIDTH"]), dtype=float32)
+            outputs = tiles, attended, partials, queries.new_empty(num_rows, dtype=float32)
+            given = *outputs, queries, *cache, inputs.tables, _reach(window)
+            attend_tiles[(len(splits.owners) * heads,)](
+                *given, owners=splits.owners, spans=splits.spans, **kind.shape, **kind.loop
             )
-            if splits > 1:
-                merge_splits[*grid, shape["ROWS"]](
-                    tiles, *outputs, splits, **shape, SPLITS=_MOST_SPLITS
-                )
+            mergers = min(max(self._num_mergers // (num_tiles * heads), 1), rows)
+            merge_splits[num_tiles, heads, mergers](
+                *outputs, 0, spans=splits.spans, **kind.shape, SPLITS=_MERGED_AT_ONCE
+            )
         return attended.flatten(1)
 
     def sources(self, pointer: str) -> list[KernelSource]:
         types = dict.fromkeys(["attended", "queries", "keys", "values"], pointer)
-        types |= {"tiles": "*i32", "tables": "*i32", "partials": "*fp32", "log_sums": "*fp32"}
-        types |= {"window": "i32", "num_splits": "i32"}
-        kernels = (attend_tiles, self._loop), (merge_splits, {"SPLITS": _MOST_SPLITS})
-        return [
-            describe(kernel, types, shape | options)
-            for shape in self._shapes
-            for kernel, options in kernels
-        ]
+        types |= dict.fromkeys(["tiles", "tables", "owners", "spans"], "*i32")
+        types |= {"partials": "*fp32", "log_sums": "*fp32", "window": "i32", "num_splits": "i32"}
+        sources = [split_source()]
+        for kind in self._kinds:
+            sources.append(describe(attend_tiles, types, kind.shape | kind.loop))
+            sources.append(describe(merge_splits, types, kind.shape | {"SPLITS": _MERGED_AT_ONCE}))
+        return sources
 
-    def _count_splits(self, num_tiles: int) -> int:
-        """It cannot depend on the sequences' lengths, since a graph keeps its grid."""
-        return min(max(self._num_programs // (num_tiles * self._kv_heads), 1), _MOST_SPLITS)
+
+def _tiles(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    return inputs.short_tiles, inputs.long_tiles
+
+
+def _reach(window: int | None) -> int:
+    return min(window or _NO_WINDOW, _NO_WINDOW)
 
 
 @triton.jit(do_not_specialize=["window"])
 def attend_tiles(
     tiles: tl.tensor,
     attended: tl.tensor,  # [tokens, heads, HEAD_DIM]
-    partials: tl.tensor,  # [tiles, KV_HEADS, splits, ROWS, WIDTH]
-    log_sums: tl.tensor,  # [tiles, KV_HEADS, splits, ROWS]
+    partials: tl.tensor,  # [parts, KV_HEADS, ROWS, WIDTH]
+    log_sums: tl.tensor,  # [parts, KV_HEADS, ROWS]
     queries: tl.tensor,  # [tokens, heads, HEAD_DIM]
     keys: tl.tensor,  # [slots, KV_HEADS, HEAD_DIM]
     values: tl.tensor,
@@ -98,9 +134,23 @@ def attend_tiles(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    owners: tl.tensor = None,
+    spans: tl.tensor = None,
+    CHAINED: tl.constexpr = False,
 ) -> None:
-    tile = tiles + tl.program_id(0) * _TILE_WORDS
-    kv_head, split, num_splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    """Without a plan, the grid is [tiles, KV_HEADS, splits] and all tiles are split alike."""
+    await_inputs(CHAINED)
+    if owners is None:
+        index, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+        num_splits = tl.num_programs(2)
+        part = index * num_splits + split
+    else:
+        part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+        index = tl.load(owners + part)
+        if index < 0:
+            return
+        split, num_splits = part - tl.load(spans + 2 * index), tl.load(spans + 2 * index + 1)
+    tile = tiles + index * _TILE_WORDS
     count, first_position, table = tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
     rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)
     in_head = (columns < HEAD_DIM)[None, :]
@@ -110,26 +160,30 @@ def attend_tiles(
     query = tl.load(queries + places, live & in_head, other=0.0)
     positions = (first_position + rows // GROUP)[:, None]
 
-    begin, end = tl.maximum(first_position - window + 1, 0), first_position + count
-    share = tl.cdiv(end - begin, num_splits * KEYS) * KEYS
-    begin += split * share
-    end = tl.minimum(end, begin + share)
+    begin, end = keys_of(first_position, count, window)
+    # Turns start at multiples of KEYS, so a key's place in its block is the same in each.
+    num_turns = tl.cdiv(end, KEYS) - begin // KEYS
+    first_turn = begin // KEYS + split * num_turns // num_splits
+    last_turn = begin // KEYS + (split + 1) * num_turns // num_splits
 
     best = tl.full([ROWS], _LOWEST_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
-    for start in range(begin, end, KEYS):
-        seen = start + tl.arange(0, KEYS)
+    for turn in range(first_turn, last_turn):
+        seen = turn * KEYS + tl.arange(0, KEYS)
         # Slots past the end are never loaded: a weight of zero would not hide a stale NaN.
         written = seen < end
-        blocks = tl.load(table + seen // BLOCK_SIZE, written, other=0).to(tl.int64)
-        cached_heads = (blocks * BLOCK_SIZE + seen % BLOCK_SIZE) * KV_HEADS + kv_head
-        cached = cached_heads[:, None] * HEAD_DIM + columns[None, :]
+        unsigned = seen.to(tl.uint32)  # which divides by a shift
+        blocks = tl.load(table + unsigned // BLOCK_SIZE, written, other=0).to(tl.uint32)
+        slots = (blocks * BLOCK_SIZE + unsigned % BLOCK_SIZE).to(tl.int64)[:, None]
+        cached = slots * (KV_HEADS * HEAD_DIM) + (kv_head * HEAD_DIM + columns)[None, :]
         key = tl.load(keys + cached, written[:, None] & in_head, other=0.0)
         value = tl.load(values + cached, written[:, None] & in_head, other=0.0)
         scores = _dot(query, tl.trans(key)) * (1.4426950408889634 * HEAD_DIM**-0.5)  # log2(e)
-        visible = (seen[None, :] <= positions) & (seen[None, :] > positions - window)
-        scores = tl.where(visible & written[None, :], scores, float("-inf"))
+        # Only the first turns and the last have keys that some row must not see.
+        if ((turn + 1) * KEYS > first_position) | (turn * KEYS < end - window):
+            visible = (seen[None, :] <= positions) & (seen[None, :] > positions - window)
+            scores = tl.where(visible & written[None, :], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
         total = total * decay + tl.sum(weights, 1)
@@ -141,7 +195,7 @@ def attend_tiles(
     if num_splits == 1:
         tl.store(attended + places, mixed, live & in_head)
     else:
-        parts = ((tl.program_id(0) * KV_HEADS + kv_head) * num_splits + split) * ROWS + rows
+        parts = (part * KV_HEADS + kv_head) * ROWS + rows
         tl.store(partials + parts[:, None] * WIDTH + columns[None, :], mixed, live)
         tl.store(log_sums + parts, best + tl.log2(total))
 
@@ -159,20 +213,32 @@ def merge_splits(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
+    spans: tl.tensor = None,
+    CHAINED: tl.constexpr = False,
 ) -> None:
-    """One program for each row of each tile."""
-    tile = tiles + tl.program_id(0) * _TILE_WORDS
-    kv_head, row = tl.program_id(1), tl.program_id(2)
-    if row < tl.load(tile + 1) * GROUP:
-        splits, columns = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-        live = splits < num_splits
-        parts = ((tl.program_id(0) * KV_HEADS + kv_head) * num_splits + splits) * ROWS + row
-        logs = tl.load(log_sums + parts, live, other=float("-inf"))
-        weights = tl.exp2(logs - tl.max(logs))
-        mixed = tl.load(partials + parts[:, None] * WIDTH + columns[None, :], live[:, None], 0.0)
-        merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights)
-        head = _head_of(tl.load(tile), kv_head, row, GROUP, KV_HEADS)
-        tl.store(attended + head * HEAD_DIM + columns, merged, columns < HEAD_DIM)
+    """The grid is [tiles, KV_HEADS, any number]. `num_splits` counts only without a plan."""
+    await_inputs(CHAINED)
+    index, kv_head = tl.program_id(0), tl.program_id(1)
+    first = index * num_splits
+    if spans is not None:
+        first, num_splits = tl.load(spans + 2 * index), tl.load(spans + 2 * index + 1)
+    tile, columns = tiles + index * _TILE_WORDS, tl.arange(0, WIDTH)
+    first_token, num_rows = tl.load(tile), tl.where(num_splits > 1, tl.load(tile + 1) * GROUP, 0)
+    for row in range(tl.program_id(2), num_rows, tl.num_programs(2)):
+        best, total = tl.full([], _LOWEST_SCORE, tl.float32), tl.zeros([], tl.float32)
+        merged = tl.zeros([WIDTH], tl.float32)
+        for start in range(0, num_splits, SPLITS):
+            splits = start + tl.arange(0, SPLITS)
+            parts, live = ((first + splits) * KV_HEADS + kv_head) * ROWS + row, splits < num_splits
+            logs = tl.load(log_sums + parts, live, other=float("-inf"))
+            mixed = tl.load(partials + parts[:, None] * WIDTH + columns[None, :], live[:, None], 0)
+            new_best = tl.maximum(best, tl.max(logs))
+            weights, decay = tl.exp2(logs - new_best), tl.exp2(best - new_best)
+            total = total * decay + tl.sum(weights)
+            merged = merged * decay + tl.sum(mixed * weights[:, None], 0)
+            best = new_best
+        head = _head_of(first_token, kv_head, row, GROUP, KV_HEADS)
+        tl.store(attended + head * HEAD_DIM + columns, merged / total, columns < HEAD_DIM)
 
 
 @triton.jit

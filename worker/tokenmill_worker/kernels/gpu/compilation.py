@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -10,6 +11,7 @@ from triton.compiler import ASTSource
 from tokenmill.errors import StartupError
 from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.chaining import LEAST_CAPABILITY
 from tokenmill_worker.kernels.gpu.rotary import Rotary
 from tokenmill_worker.kernels.gpu.sampling.backend import kernel_sources
 from tokenmill_worker.kernels.gpu.sources import KernelSource
@@ -42,26 +44,37 @@ def check_targets(targets: Sequence[str]) -> None:
         raise StartupError("nothing can be compiled while TRITON_INTERPRET is set")
 
 
-def all_sources() -> Mapping[str, list[KernelSource]]:
+def all_sources(target: str = "sm_80") -> Mapping[str, list[KernelSource]]:
+    """The kernels as a worker launches them on such a card."""
+    is_chained = _capability(target) >= LEAST_CAPABILITY
     sources: dict[str, list[KernelSource]] = {"attention": [], "norm": [], "rope": [], "silu": []}
     for shape in _SHAPES:
-        attention = Attention(shape.geometry, TorchKernels.block_size, num_processors=1)
+        attention = Attention(shape.geometry, TorchKernels.block_size, 1, is_chained)
         sources["attention"] += attention.sources(shape.pointer)
-        sources["norm"] += rowwise.norm_sources(shape.pointer, shape.hidden_size)
-        sources["rope"] += Rotary(shape.geometry).sources(shape.pointer)
-        sources["silu"] += rowwise.silu_sources(shape.pointer, shape.intermediate_size)
+        sources["norm"] += rowwise.norm_sources(shape.pointer, shape.hidden_size, is_chained)
+        sources["rope"] += Rotary(shape.geometry, is_chained).sources(shape.pointer)
+        sources["silu"] += rowwise.silu_sources(shape.pointer, shape.intermediate_size, is_chained)
     return sources | {"sampler": kernel_sources()}
+
+
+def compile_source(target: str, source: KernelSource) -> Any:
+    """Triton's `CompiledKernel`, which holds the code of every stage."""
+    return triton.compile(
+        ASTSource(source.kernel, source.signature, source.constexprs, source.attrs),
+        target=GPUTarget("cuda", _capability(target), 32),
+        options={"num_warps": source.num_warps, "num_stages": source.num_stages},
+    )
 
 
 def compile_for(target: str, source: KernelSource) -> int:
     """Returns the bytes of shared memory that the kernel needs. Raises if it could not launch."""
-    compiled = triton.compile(
-        ASTSource(source.kernel, source.signature, source.constexprs, source.attrs),
-        target=GPUTarget("cuda", int(target.removeprefix("sm_")), 32),
-        options={"num_warps": source.num_warps, "num_stages": source.num_stages},
-    )
+    compiled = compile_source(target, source)
     if (shared := compiled.metadata.shared) > SHARED_KIB[target] * 1024:
         raise ValueError(
             f"{compiled.name} needs {shared} bytes of shared memory, of {SHARED_KIB[target]} KiB"
         )
     return shared
+
+
+def _capability(target: str) -> int:
+    return int(target.removeprefix("sm_"))

@@ -9,8 +9,10 @@ from torch.nn.functional import linear
 from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.chaining import can_chain
 from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
 from tokenmill_worker.kernels.gpu.rotary import Rotary
+from tokenmill_worker.kernels.gpu.splits import Splits
 from tokenmill_worker.kernels.interface import Geometry, Projection
 from tokenmill_worker.kernels.reference import forward as reference
 from tokenmill_worker.kernels.reference.forward import TorchDecoder, TorchKernels, TorchStep
@@ -31,8 +33,10 @@ class TritonKernels(TorchKernels):
         """`twins` names the kernels to leave to torch, of attention, norm, rope and silu."""
         super().__init__(geometry, device, dtype)
         self.twins = frozenset(twins)
-        self.attention = Attention(geometry, self.block_size, _count_processors(device))
-        self.rotary = Rotary(geometry)
+        self.is_chained = can_chain(device)
+        processors = _count_processors(device)
+        self.attention = Attention(geometry, self.block_size, processors, self.is_chained)
+        self.rotary = Rotary(geometry, self.is_chained)
 
     @property
     def can_be_captured(self) -> bool:
@@ -57,8 +61,7 @@ class TritonStep:
         self._kernels = kernels
         self._inputs = inputs
         self._twin = twin
-        self._add_norm = (reference if "norm" in kernels.twins else rowwise).add_norm
-        self._silu_multiply = (reference if "silu" in kernels.twins else rowwise).silu_multiply
+        self._plans: dict[int | None, list[Splits | None]] = {}  # by window
         angles = inputs.positions[:, None] * kernels.frequencies
         magnitude = kernels.geometry.rope_magnitude
         self._turns = angles.cos() * magnitude, angles.sin() * magnitude
@@ -69,13 +72,18 @@ class TritonStep:
     def add_norm(
         self, update: Tensor, residual: Tensor | None, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return self._add_norm(update, residual, weight, self._kernels.geometry.norm_epsilon)
+        epsilon = self._kernels.geometry.norm_epsilon
+        if "norm" in self._kernels.twins:
+            return reference.add_norm(update, residual, weight, epsilon)
+        return rowwise.add_norm(update, residual, weight, epsilon, self._kernels.is_chained)
 
     def linear(self, rows: Tensor, matrix: Projection) -> Tensor:
         return linear(rows, matrix.weight, matrix.bias)
 
     def gated_linear(self, rows: Tensor, matrix: Projection) -> Tensor:
-        return self._silu_multiply(self.linear(rows, matrix))
+        if "silu" in self._kernels.twins:
+            return reference.silu_multiply(self.linear(rows, matrix))
+        return rowwise.silu_multiply(self.linear(rows, matrix), self._kernels.is_chained)
 
     def rotate_and_cache(
         self, qkv: Tensor, cache: Tensor, norms: tuple[Tensor, Tensor] | None
@@ -87,11 +95,13 @@ class TritonStep:
     def attend(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
         if self._twin and "attention" in self._kernels.twins:
             return self._twin.attend(queries, cache, window)
-        return self._kernels.attention(queries, cache, self._inputs, window)
+        attention = self._kernels.attention
+        if window not in self._plans:
+            self._plans[window] = attention.plan(self._inputs, window)
+        return attention(queries, cache, self._inputs, window, self._plans[window])
 
     def select(self, rows: Tensor) -> Tensor:
-        wanted = self._inputs.logit_rows
-        return rows if len(wanted) == len(rows) else rows.index_select(0, wanted)
+        return rows.index_select(0, self._inputs.logit_rows)
 
 
 def _count_processors(device: torch.device) -> int:

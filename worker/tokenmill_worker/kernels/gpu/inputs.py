@@ -23,6 +23,7 @@ class Inputs:
 
     A *tile* is a run of one sequence's new tokens that one attention program takes. Its words are
     its first token, its number of tokens, its first position, and where its block table starts.
+    One of four zeros only fills a graph.
     """
 
     token_ids: Tensor
@@ -42,14 +43,20 @@ def tile_rows(geometry: Geometry) -> tuple[int, int]:
     return max(16, least), max(64, least)
 
 
+def tile_tokens(geometry: Geometry) -> tuple[int, int]:
+    """The most tokens in a short tile and in a long one."""
+    group = geometry.num_heads // geometry.num_kv_heads
+    short, long = tile_rows(geometry)
+    return short // group, long // group
+
+
 def lay_out(batch: Batch, geometry: Geometry, block_size: int) -> list[Indices]:
     """The fields of `Inputs`, on the host."""
-    group = geometry.num_heads // geometry.num_kv_heads
-    short, long = (rows // group for rows in tile_rows(geometry))
+    short, long = tile_tokens(geometry)
     counts = np.diff(batch.query_starts)
     owners = np.arange(len(counts)).repeat(counts)
     blocks, offsets = np.divmod(batch.positions, block_size)
-    slots = batch.block_tables[owners, blocks] * block_size + offsets
+    slots = batch.tables.blocks[batch.tables.starts[owners] + blocks] * block_size + offsets
     return [
         batch.token_ids,
         batch.positions,
@@ -57,8 +64,15 @@ def lay_out(batch: Batch, geometry: Geometry, block_size: int) -> list[Indices]:
         batch.logit_rows,
         _tiles(batch, np.flatnonzero(counts <= short).astype(np.int32), short),
         _tiles(batch, np.flatnonzero(counts > short).astype(np.int32), long),
-        batch.block_tables,
+        batch.tables.blocks,
     ]
+
+
+def padding(num_tokens: int, num_rows: int, num_short: int, num_long: int) -> list[Indices]:
+    """Fields with room for so many tokens, rows of logits and tiles, and no sequence in them."""
+    absent = np.full(num_tokens, PADDING, np.int32)
+    sizes = num_rows, num_short * TILE_WORDS, num_long * TILE_WORDS, 0
+    return [np.zeros_like(absent), absent, absent, *(np.zeros(size, np.int32) for size in sizes)]
 
 
 def stage(fields: Sequence[Indices], device: torch.device) -> Tensor:
@@ -91,14 +105,14 @@ def _starts(fields: Sequence[Indices]) -> list[int]:
     return list(accumulate(sizes, initial=0))
 
 
-def _tiles(batch: Batch, sequences: Indices, tile_tokens: int) -> Indices:
+def _tiles(batch: Batch, sequences: Indices, most_tokens: int) -> Indices:
     if not len(sequences):
         return sequences
     starts = batch.query_starts
-    num_tiles = -((starts[sequences] - starts[sequences + 1]) // tile_tokens)
+    num_tiles = -((starts[sequences] - starts[sequences + 1]) // most_tokens)
     owners = sequences.repeat(num_tiles)
     places = np.arange(len(owners)) - (num_tiles.cumsum() - num_tiles).repeat(num_tiles)
-    firsts = starts[owners] + places * tile_tokens
-    counts = np.minimum(starts[owners + 1] - firsts, tile_tokens)
-    columns = firsts, counts, batch.positions[firsts], owners * batch.block_tables.shape[1]
+    firsts = starts[owners] + places * most_tokens
+    counts = np.minimum(starts[owners + 1] - firsts, most_tokens)
+    columns = firsts, counts, batch.positions[firsts], batch.tables.starts[owners]
     return np.stack(columns, axis=1).astype(np.int32)

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill_worker.kernels.gpu.chaining import await_inputs, chain_options
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 from tokenmill_worker.kernels.interface import Geometry
 
 
 class Rotary:
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, is_chained: bool = False) -> None:
         self._geometry = geometry
         self._shape = {
             "HEADS": geometry.num_heads,
@@ -18,6 +19,7 @@ class Rotary:
             "HEADS_BLOCK": triton.next_power_of_2(geometry.num_heads),
             "KV_BLOCK": triton.next_power_of_2(geometry.num_kv_heads),
             "HALF_BLOCK": triton.next_power_of_2(geometry.head_dim // 2),
+            **chain_options(is_chained),
         }
 
     def __call__(
@@ -61,7 +63,9 @@ def rotate_tokens(
     KV_BLOCK: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     NORMS: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
     columns = tl.arange(0, HALF_BLOCK)[None, :]

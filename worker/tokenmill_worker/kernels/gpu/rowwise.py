@@ -4,40 +4,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenmill_worker.kernels.gpu.chaining import await_inputs, chain_options
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 
 _SILU_BLOCK = 1024  # one 16-byte load for each thread of four warps
 
 
 def add_norm(
-    update: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float
+    update: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    is_chained: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The sum overwrites `residual`."""
     normed, total = update.new_empty(update.shape), update if residual is None else residual
     if len(update):
-        options = _norm_options(update.shape[1], adds=residual is not None)
+        options = _norm_options(update.shape[1], residual is not None) | chain_options(is_chained)
         add_and_norm_rows[(len(update),)](update, total, weight, normed, epsilon, **options)
     return normed, total
 
 
-def silu_multiply(gate_up: Tensor) -> Tensor:
+def silu_multiply(gate_up: Tensor, is_chained: bool = False) -> Tensor:
     num_rows, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty((num_rows, width))
     if num_rows:
-        gate_rows[num_rows, triton.cdiv(width, _SILU_BLOCK)](gate_up, gated, width, _SILU_BLOCK)
+        gate_rows[num_rows, triton.cdiv(width, _SILU_BLOCK)](
+            gate_up, gated, width, _SILU_BLOCK, **chain_options(is_chained)
+        )
     return gated
 
 
-def norm_sources(pointer: str, width: int) -> list[KernelSource]:
+def norm_sources(pointer: str, width: int, is_chained: bool = False) -> list[KernelSource]:
     types = dict.fromkeys(["update", "residual", "weight", "normed"], pointer) | {"epsilon": "fp32"}
     return [
-        describe(add_and_norm_rows, types, _norm_options(width, adds)) for adds in (False, True)
+        describe(add_and_norm_rows, types, _norm_options(width, adds) | chain_options(is_chained))
+        for adds in (False, True)
     ]
 
 
-def silu_sources(pointer: str, width: int) -> list[KernelSource]:
-    types = {"gate_up": pointer, "gated": pointer}
-    return [describe(gate_rows, types, {"WIDTH": width, "BLOCK": _SILU_BLOCK})]
+def silu_sources(pointer: str, width: int, is_chained: bool = False) -> list[KernelSource]:
+    options = {"WIDTH": width, "BLOCK": _SILU_BLOCK} | chain_options(is_chained)
+    return [describe(gate_rows, {"gate_up": pointer, "gated": pointer}, options)]
 
 
 def _norm_options(width: int, adds: bool) -> dict[str, int]:
@@ -57,12 +65,14 @@ def add_and_norm_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ADDS: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(update + places, live, other=0.0).to(tl.float32)
     gain = tl.load(weight + columns, live, other=0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    total = tl.load(update + places, live, other=0.0).to(tl.float32)
     if ADDS:
         total += tl.load(residual + places, live, other=0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + epsilon)
@@ -73,8 +83,13 @@ def add_and_norm_rows(
 
 @triton.jit
 def gate_rows(
-    gate_up: tl.tensor, gated: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    gate_up: tl.tensor,
+    gated: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr = False,
 ) -> None:
+    await_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live = columns < WIDTH
