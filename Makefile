@@ -52,7 +52,7 @@ FROM_SOURCE = PYTHONPATH=.:shared:worker$${PYTHONPATH:+:$$PYTHONPATH} HF_HUB_OFF
 	TRITON_INTERPRET=0 $(GPU_PYTHON)
 
 gpu-check:
-	@$(FROM_SOURCE) -m benchmarks.gpu_ready
+	@$(FROM_SOURCE) -m benchmarks.gpu.ready
 	@$(FROM_SOURCE) -m pytest -q --confcutdir=tests/worker/gpu tests/worker/gpu/on_device $(ARGS); \
 	  tests=$$?; $(FROM_SOURCE) -m benchmarks.gpu && exit $$tests
 

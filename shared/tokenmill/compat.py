@@ -1,6 +1,7 @@
 """Where released names are now. `tokenmill.old_names` has the notation."""
 
 OLD_NAMES = {
+    "events:LOWEST_LOGPROB": "logprobs:LOWEST_LOGPROB",
     "broker.consumer:Reply": "broker.consumer:ExchangeResult",
     "broker.fleet:wanted_workers": "scaling:wanted_workers",
 }

@@ -5,6 +5,10 @@ class StartupError(Exception):
     """A process cannot start. The message is one line that names the cause."""
 
 
+class GrammarError(ValueError):
+    """A grammar cannot be used. The message names the cause."""
+
+
 class RequestError(Exception):
     """A request is refused. The front end renders this in its dialect's error shape."""
 

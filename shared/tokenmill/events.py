@@ -13,9 +13,6 @@ from tokenmill.jobs import Status
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 
-LOWEST_LOGPROB = -9999.0
-"""Stands for the logprob of an impossible token, since JSON has no infinity."""
-
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
     """Of one position. All values are finite."""

@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tokenmill.catalog import ModelCard
+from tokenmill.errors import GrammarError as GrammarError
 from tokenmill.tokenizer import Tokenizer
 
 # Between two JSON tokens: one space, or one line break and an indent. A model that is free to
@@ -31,10 +32,6 @@ _LONGEST_FORCED_TEXT = 200_000
 MAX_PARTS = 20_000
 _STACK_BYTES = MAX_PARTS * 16_384  # address space: only a deep grammar touches much of it
 _STACK_SIZE_LOCK = threading.Lock()
-
-
-class GrammarError(ValueError):
-    """A grammar cannot be used. The message names the cause."""
 
 
 def json_grammar(schema: dict[str, Any] | None) -> str:

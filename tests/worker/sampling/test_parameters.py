@@ -6,7 +6,7 @@ import torch
 from scipy.special import log_softmax
 
 from tests.worker.sampling.bench import VOCAB, favouring, random_logits
-from tokenmill.events import LOWEST_LOGPROB
+from tokenmill.logprobs import LOWEST_LOGPROB
 from tokenmill_worker.sampling.interface import Draw, RowFailure
 
 

@@ -1,19 +1,26 @@
-"""Runs the operator's logits processors, and keeps the fault of one from rows that are innocent."""
+"""Runs the operator's logits processors, and keeps the fault of one from rows that are innocent.
+
+`tokenmill.plugins` needs pydantic, so it is imported only where the operator has named a plugin.
+"""
+
+from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
-from tokenmill.plugins import Arguments, Plugin, Processor, Row, load_plugins
 from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.rows import copy_rows, write_finite_rows
+
+if TYPE_CHECKING:
+    from tokenmill.plugins import Arguments, Plugin, Processor, Row
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +43,8 @@ class History:
         self._length += 1
 
     def row(self, name: str) -> Row[Any]:
+        from tokenmill.plugins import Row
+
         if callable(arguments := self.arguments[name]):
             arguments = self.arguments[name] = arguments()
         tokens = self._tokens[: self._length]
@@ -46,7 +55,7 @@ class History:
 class Processors:
     def __init__(self, card: ModelCard, names: Sequence[str]) -> None:
         self._card = card
-        self._plugins = load_plugins(names)
+        self._plugins = _load(names) if names else {}
         self.names = tuple(self._plugins)
         self._processors = {
             name: _create(name, plugin, card) for name, plugin in self._plugins.items()
@@ -95,6 +104,12 @@ class Processors:
         for row, history in users.items():
             failures |= self._apply_or_narrow(name, logits, {row: history})
         return failures
+
+
+def _load(names: Sequence[str]) -> dict[str, Plugin]:
+    from tokenmill.plugins import load_plugins
+
+    return load_plugins(names)
 
 
 def _create(name: str, plugin: Plugin, card: ModelCard) -> Processor:

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from tokenmill.grammar import GrammarError
+from tokenmill.errors import GrammarError
 from tokenmill.params import SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Words

@@ -1,4 +1,9 @@
-"""Holds a choice to its grammar. Grammars compile on other threads, once for many choices."""
+"""Holds a choice to its grammar. Grammars compile on other threads, once for many choices.
+
+llguidance is imported on those threads too, so an engine with no grammar to follow runs without it.
+"""
+
+from __future__ import annotations
 
 import math
 import time
@@ -6,13 +11,18 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
 
 from tokenmill.catalog import ModelCard
-from tokenmill.grammar import GrammarChecker, GrammarError, readable_cause
+from tokenmill.errors import GrammarError
 from tokenmill_worker.kernels.sampling import Words
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
+
+    from tokenmill.grammar import GrammarChecker
 
 _CACHED_GRAMMARS = 32
 _COMPILER_THREADS = 32  # made as needed, so that slow grammars do not hold up a quick one
@@ -27,7 +37,7 @@ class PrivateGrammar:
 
     def __init__(self, compile_again: Callable[[], LLMatcher]) -> None:
         self._compile_once = cache(compile_again)
-        self._executor = cache(partial(LLExecutor, 1))
+        self._executor = cache(_new_executor)
         self._filler: LLMatcher | None = None
 
     def start(self) -> LLMatcher:
@@ -77,7 +87,7 @@ class Constraint:
         except Exception as error:
             self._error = str(error)
             return True
-        consume = private.consume if private else LLMatcher.consume_token
+        consume = private.consume if private else type(matcher).consume_token
         while self._num_consumed < len(self._token_ids):
             consume(matcher, self._token_ids[self._num_consumed])
             self._num_consumed += 1
@@ -85,6 +95,8 @@ class Constraint:
                 return False
         self._bits = matcher.compute_bitmask()
         if matcher.is_error():
+            from tokenmill.grammar import readable_cause
+
             self._error = readable_cause(matcher.get_error())
         return True
 
@@ -105,16 +117,15 @@ class Constraint:
 
 class GrammarCompiler:
     def __init__(self, card: ModelCard) -> None:
-        self._checker = GrammarChecker(card)
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, thread_name_prefix="grammar")
         self._recent: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
         # Indexing holds the GIL, so it is done at start, while there is no row to stall.
-        self._threads.submit(self._checker.prepare)
+        self._checker = self._threads.submit(_prepare_checker, card)
 
     def start(self, grammar: str) -> Constraint:
         compiled = self._recent.pop(grammar, None)
         if compiled is None:
-            compiled = self._threads.submit(self._checker.compile, grammar)
+            compiled = self._threads.submit(self._compile, grammar)
         self._recent[grammar] = compiled
         if len(self._recent) > _CACHED_GRAMMARS:
             self._recent.popitem(last=False)
@@ -122,4 +133,21 @@ class GrammarCompiler:
 
     def private(self, grammar: str) -> PrivateGrammar:
         """Compiles nothing until it is used."""
-        return PrivateGrammar(partial(self._checker.compile, grammar))
+        return PrivateGrammar(partial(self._compile, grammar))
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return self._checker.result().compile(grammar)
+
+
+def _prepare_checker(card: ModelCard) -> GrammarChecker:
+    from tokenmill.grammar import GrammarChecker
+
+    checker = GrammarChecker(card)
+    checker.prepare()
+    return checker
+
+
+def _new_executor() -> LLExecutor:
+    from llguidance import LLExecutor
+
+    return LLExecutor(1)

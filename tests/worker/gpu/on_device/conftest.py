@@ -5,6 +5,10 @@ import os
 import pytest
 import torch
 
+from benchmarks.gpu.records import stand_in_for_msgspec
+
+stand_in_for_msgspec()
+
 
 @pytest.fixture
 def device(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from tokenmill.events import LOWEST_LOGPROB
+from tokenmill.logprobs import LOWEST_LOGPROB
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.cpu.jit import inline, kernel
 from tokenmill_worker.kernels.cpu.sampling_lanes import where_bits

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tokenmill.events import LOWEST_LOGPROB
+from tokenmill.logprobs import LOWEST_LOGPROB
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Step, Words
 

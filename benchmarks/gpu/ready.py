@@ -3,8 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-# torch and transformers do not bring msgspec, which tokenmill's records are written in.
-NEEDED = ("torch", "triton", "numpy", "pytest", "transformers", "msgspec")
+NEEDED = ("torch", "triton", "numpy", "pytest", "transformers")
 
 
 def obstacle() -> str | None:

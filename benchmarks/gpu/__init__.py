@@ -1,0 +1,1 @@
+"""The GPU path's speed on random weights: `make gpu-check`, or `python -m benchmarks.gpu`."""
