@@ -44,7 +44,8 @@ def model_lines(
     ours = generation.our_rates(runner, counts, limits.max_step_tokens)
     del runner
     gc.collect()
-    for count, rate, theirs in zip(counts, ours, generation.transformers_rates(counts), strict=True):
+    plain = generation.transformers_rates(counts)
+    for count, rate, theirs in zip(counts, ours, plain, strict=True):
         yield (
             f"  the engine, {count} at once: {rate:,.0f} tokens/s, "
             f"{rate / theirs:.1f} times transformers' {theirs:,.0f}"

@@ -7,7 +7,6 @@ from typing import Any
 
 import tokenizers
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.meter import Meter
@@ -18,11 +17,9 @@ from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_worker.engine.batching import BatchingEngine
 from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
+from tokenmill_worker.model.delegated_runner import without_cudnn_attention
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.sampling.sampler import BatchSampler
-
-# cuDNN's attention plans each new length, which would make transformers look slower than it is.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Generation:
@@ -68,7 +65,7 @@ class Generation:
 
         def generate(count: int) -> None:
             ones = torch.ones((count, self._length), device=self._meter.device).long()
-            with sdpa_kernel(_BACKENDS):
+            with without_cudnn_attention():  # or transformers would look slower than it can be
                 model.generate(ones, attention_mask=ones, pad_token_id=0, **lengths)
 
         return [self._rate(count, partial(generate, count)) for count in counts]

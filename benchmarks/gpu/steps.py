@@ -45,7 +45,8 @@ def describe_step(meter: Meter, runner: Runner, architecture: Architecture, runs
     cached = sum(run.stop for run in runs) * sum(cache[:, 0].nbytes for cache in runner.caches)
     memory = (weights * meter.dtype.itemsize + cached) / meter.bandwidth / seconds
     arithmetic = count_operations(architecture, runs) / meter.matrix_rate / seconds
-    return f"{seconds * 1e3:.2f} ms, {memory:.0%} of the roofline, {arithmetic:.0%} of the matrix rate"
+    shares = f"{memory:.0%} of the roofline, {arithmetic:.0%} of the matrix rate"
+    return f"{seconds * 1e3:.2f} ms, {shares}"
 
 
 def batch_of(runner: Runner, architecture: Architecture, runs: Runs) -> Batch:

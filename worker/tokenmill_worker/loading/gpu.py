@@ -17,10 +17,8 @@ from tokenmill_worker.model.architecture import Architecture
 from tokenmill_worker.model.decoder import Decoder
 from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import made_up_batch
-from tokenmill_worker.scheduling.scheduler import MAX_SCORED_TOKENS
 from tokenmill_worker.selfcheck.comparison import failed, report_fallbacks
 from tokenmill_worker.selfcheck.forward import KERNELS, Probe
-from tokenmill_worker.speculation.propose import max_drafting_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +62,10 @@ class GpuLoader:
         if kernels == "auto":
             self._choose_kernels()
         decoder = read(self._kernels)
+        for_sampler = capacity.sampler_bytes(self._limits.max_batch, self._architecture.vocab_size)
         tokens = capacity.cuda_cache_tokens(
             self._kernels.cache_bytes_per_token * len(decoder.layers),
-            self._profile(decoder) + self._sampler_bytes(),
+            self._profile(decoder) + for_sampler,
             self._utilization,
             self._limits.cache_tokens,
         )
@@ -106,7 +105,7 @@ class GpuLoader:
         runner = self._start(decoder, tokens)
         tables = np.arange(runner.num_blocks, dtype=np.int32)[None]
         batch = made_up_batch([range(tokens)], tables, self._architecture.vocab_size)
-        most_rows = max(self._limits.max_batch + MAX_SCORED_TOKENS, max_drafting_tokens(tokens))
+        most_rows = capacity.most_logit_rows(self._limits.max_batch, tokens)
         runner.forward(replace(batch, logit_rows=batch.logit_rows[-most_rows:]))
         cache_bytes = sum(cache.nbytes for cache in runner.caches)
         during = torch.cuda.memory_reserved()
@@ -114,7 +113,3 @@ class GpuLoader:
         gc.collect()
         torch.cuda.empty_cache()
         return max(during - torch.cuda.memory_reserved() - cache_bytes, 0)
-
-    def _sampler_bytes(self) -> int:
-        """Raw copies of the logits, in a buffer that grows by doubling, and room for its code."""
-        return 3 * 4 * self._limits.max_batch * self._architecture.vocab_size + 2**28

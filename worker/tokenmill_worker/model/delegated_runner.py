@@ -71,12 +71,13 @@ class DelegatedModel:
             )
         size = (len(batch.logit_rows), self._vocab_size)
         logits = torch.empty(size, dtype=torch.float32, device=self._network.device)
+        blocks = self._tensor(batch.tables.blocks)
         with torch.no_grad(), without_cudnn_attention():
             for each in self.planner.plan(_spans(batch)):
-                self._run(batch, each, logits)
+                self._run(batch, blocks, each, logits)
         return logits
 
-    def _run(self, batch: Batch, planned: Pass, logits: torch.Tensor) -> None:
+    def _run(self, batch: Batch, blocks: torch.Tensor, planned: Pass, logits: torch.Tensor) -> None:
         """Fills in the rows of `logits` that belong to this pass."""
         _, count, length, num_kept = planned.shape
         members, starts, ends, _ = np.array(planned.spans).T
@@ -88,11 +89,11 @@ class DelegatedModel:
             np.maximum(positions, starts[:, None]) + (firsts - batch.positions[firsts])[:, None]
         )
 
-        tables = self._tensor(batch.block_tables[members, : -(-length // self.block_size)])
-        columns = self._tensor(ends[:, None]) + torch.arange(-length, 0, device=tables.device)
+        lengths, tables = self._tensor(np.stack([ends, batch.tables.starts[members]])[..., None])
+        columns = lengths + torch.arange(-length, 0, device=blocks.device)
         # Padding repeats the sequence's first position: a mask would not hide a stale NaN.
         held = columns.clamp(min=0)
-        read = tables.gather(1, held // self.block_size) * self.block_size + held % self.block_size
+        read = blocks[tables + held // self.block_size] * self.block_size + held % self.block_size
         real = ... if is_real.all() else tuple(self._tensor(np.stack(is_real.nonzero())))
         slots = _Slots(self.num_blocks * self.block_size, read, read[:, -count:][real], real)
         layers: list[Any] = [_PagedLayer(pages, slots, length - count) for pages in self._pages]

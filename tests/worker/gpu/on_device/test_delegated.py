@@ -63,7 +63,7 @@ def storages_in(tree):
 
 
 class Served:
-    """A model, the network inside it, and whether cuDNN's attention was on in each of its passes."""
+    """A model, its network, and whether cuDNN's attention was on in each pass."""
 
     def __init__(self, card, network, **options):
         self.network, self.passes = network, []

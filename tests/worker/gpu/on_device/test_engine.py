@@ -137,7 +137,9 @@ def assert_like_transformers(card, run, dtype):
                 errors += (replies.topk(places).values[:, -1:] - drawn).relu().flatten().tolist()
     # A row with the wrong keys or token is off by about 1.5.
     most, mean = (1e-3, 1e-4) if dtype is torch.float32 else (0.5, 0.05)
-    print(f"{len(errors)} values: at most {max(errors):.2g} off, {sum(errors) / len(errors):.2g} in the mean")
+    print(
+        f"{len(errors)} values: at most {max(errors):.2g} off, {sum(errors) / len(errors):.2g} in the mean"
+    )
     assert max(errors) < most and sum(errors) / len(errors) < mean
 
 
