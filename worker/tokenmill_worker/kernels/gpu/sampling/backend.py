@@ -9,17 +9,22 @@ from tokenmill_worker.kernels.gpu.sampling.kernels import draw_tokens, edit_logi
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 from tokenmill_worker.kernels.sampling import SlotTable, Step, Words
 
-# Eight logits a thread: two vector loads, and few enough that a block of keys stays in registers.
 BLOCK = 4096
 NUM_WARPS = 16
+# Four logits a thread. With eight, a draw's 64-bit keys and weights spill out of its registers.
+_DRAW_BLOCK = 2048
 
 
 def kernel_sources(vocab_size: int = 128_256) -> list[KernelSource]:
     types = {"logits": "*fp32", "raw_copies": "*fp32", "scratch": "*i64"}
     types |= dict.fromkeys(["table", "places", "words", "draws", "masks", "results"], "*i32")
     types |= dict.fromkeys(["num_changes", "slot_words", "result_words"], "i32")
-    options = _sizes(vocab_size, BLOCK) | {"num_warps": NUM_WARPS}
-    return [describe(kernel, types, options) for kernel in (update_slots, edit_logits, draw_tokens)]
+    options = {"VOCAB": vocab_size, "BLOCK": BLOCK, "num_warps": NUM_WARPS}
+    return [
+        describe(update_slots, types, options),
+        describe(edit_logits, types, options),
+        describe(draw_tokens, types, options | _draw_sizes(vocab_size, BLOCK)),
+    ]
 
 
 class TritonSampling:
@@ -56,14 +61,10 @@ class TritonSampling:
         if step.after_edits:
             step.after_edits()
         results = self._results.take(num_draws * result_words)
+        sizes = _draw_sizes(vocab_size, block)
+        scratch = self._scratch.take(num_draws * sizes["BLOCK"])
         draw_tokens[(num_draws,)](
-            *shared,
-            self._scratch.take(num_draws * block),
-            results,
-            slot_words,
-            result_words,
-            **_sizes(vocab_size, block),
-            num_warps=NUM_WARPS,
+            *shared, scratch, results, slot_words, result_words, **sizes, num_warps=NUM_WARPS
         )
         returned: Words = self._host_results.take(len(results)).copy_(results).numpy()
         return returned.reshape(step.result_shape)
@@ -97,6 +98,7 @@ class _Buffer:
         return self._memory[:size]
 
 
-def _sizes(vocab_size: int, block: int) -> dict[str, int]:
+def _draw_sizes(vocab_size: int, block: int) -> dict[str, int]:
+    block = min(block, _DRAW_BLOCK)
     depth = max(triton.next_power_of_2(triton.cdiv(vocab_size, block)), 2)
     return {"VOCAB": vocab_size, "BLOCK": block, "DEPTH": depth}

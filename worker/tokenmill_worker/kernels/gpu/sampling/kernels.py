@@ -4,7 +4,7 @@ Passes over the row, for a draw:
 
     greedy                                              1
     temperature and min-p                               2
-    top-k or top-p that keeps no more than about 1,000  2
+    top-k or top-p that keeps no more than about 500    2
     a wider top-k or top-p                              about 6
     logprobs                                            2 more
     a mask                                              1 more
@@ -154,7 +154,6 @@ def draw_tokens(
         raw_copy = tl.load(draw + layout.RAW_COPY).to(tl.int64)
         if raw_copy >= 0:
             row = raw_copies + raw_copy * VOCAB
-        # Found again, since keeping them through the draw would spill registers.
         processed = (tl.load(slot + layout.PROCESSED_LOGPROBS) != 0) & (scale > 0)
         cut, scale = tl.where(processed, cut, NO_CUT), tl.where(processed, scale, 1.0)
         _report(row, result, token, num_alternatives, cut, scale, VOCAB, BLOCK, DEPTH)
@@ -246,7 +245,7 @@ def _report(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    leaders = find_leaders(row, VOCAB, BLOCK)
+    leaders = find_leaders(row, VOCAB, BLOCK)  # again: keeping them through the draw would spill
     best, value = value_of(tl.max(leaders)), tl.load(row + token)
     total, num_above = weigh(row, cut, value, best, scale, VOCAB, BLOCK)
     log_total = tl.log(total.to(tl.float64) / UNIT_WEIGHT)

@@ -17,7 +17,7 @@ NO_KEY = tl.constexpr(-0x7F800000 << 24)  # the lowest key of minus infinity
 HUGE = tl.constexpr(1 << 62)
 MINUS_INFINITY = tl.constexpr(float("-inf"))
 STAGES = tl.constexpr(3)  # blocks in flight: a row has one program, which must hide its own latency
-PIVOTS = tl.constexpr(8)  # two rounds split a row 256 ways, and the sums still fit in registers
+PIVOTS = tl.constexpr(8)  # a thread keeps a 64-bit sum for each, in registers
 
 
 @triton.jit
@@ -199,7 +199,7 @@ def cut_row(
     # No token inside weighs less than `low` does, which bounds their number without a count.
     while (low < high) & (inside > (BLOCK - 1) * weight_of(value_of(low), best, scale)):
         pivots = _choose_pivots(low, high, best, scale, rounds)
-        sums = _weigh_from_pivots(row, pivots, best, scale, VOCAB, BLOCK // 8)
+        sums = _weigh_from_pivots(row, pivots, best, scale, VOCAB, BLOCK // 4)
         enough = (sums >= need) | (pivots == low)
         low = tl.max(tl.where(enough, pivots, low))
         high = tl.min(tl.where(enough, high, pivots - 1))
