@@ -1,18 +1,24 @@
-"""The interpreter's run of `on_device`, and what the host decides by itself."""
+"""What the host decides by itself."""
 
 import os
 import subprocess
 import sys
+import tracemalloc
+from array import array
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.gpu.steps import batch_of, count_operations
 from tests.support.checkpoints import make_checkpoint
 from tests.worker.engine.driver import ids_of, make_engine, make_job, run_all, run_one
 from tests.worker.gpu.on_device.shapes import architecture_of
@@ -20,15 +26,20 @@ from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
 from tokenmill.settings import WorkerSettings
 from tokenmill_worker.engine import build
-from tokenmill_worker.kernels.gpu.inputs import lay_out
+from tokenmill_worker.kernels.batch import Batch, Tables
+from tokenmill_worker.kernels.gpu.inputs import lay_out, stage
 from tokenmill_worker.kernels.reference.attention import weigh_ungrouped
+from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.kernels.reference.sampling import TorchSampling
 from tokenmill_worker.loading.gpu import GpuLoader, Limits
 from tokenmill_worker.loading.loader import NativeModel
 from tokenmill_worker.model.architecture import read_architecture
 from tokenmill_worker.model.graphs import graph_sizes
+from tokenmill_worker.model.runner import Runner
 from tokenmill_worker.model.synthetic import LLAMA_8B, made_up_batch, random_decoder
 from tokenmill_worker.sampling import sampler
+from tokenmill_worker.scheduling.packing import pack
+from tokenmill_worker.scheduling.sequence import Chunk
 from tokenmill_worker.selfcheck.comparison import compare
 from tokenmill_worker.selfcheck.sampling import compare_sampler
 
@@ -48,19 +59,6 @@ def load(monkeypatch, architecture, free, total, kernels="torch", reserved=(0, 0
     return loader, loader.load(lambda chosen: random_decoder(architecture, chosen, CPU), kernels)
 
 
-@pytest.mark.slow
-def test_the_device_tests_pass_under_the_interpreter():
-    pytest.importorskip("triton")
-    folder = Path(__file__).parent
-    options = ["-q", "-p", "no:cacheprovider", f"--confcutdir={folder}", folder / "on_device"]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
-    finished = subprocess.run(
-        [sys.executable, "-m", "pytest", *options], env=environment, capture_output=True, text=True
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "skipped" not in finished.stdout
-
-
 @given(st.lists(st.tuples(st.integers(0, 60), st.integers(1, 60)), min_size=1, max_size=6))
 def test_tiles_cover_each_token_once_and_stay_within_their_sequence(spans):
     tables = np.arange(48, dtype=np.int32).reshape(6, 8)
@@ -74,6 +72,39 @@ def test_tiles_cover_each_token_once_and_stay_within_their_sequence(spans):
             assert position == batch.positions[first]
             covered += range(first, first + count)
     assert sorted(covered) == list(range(len(batch.token_ids)))
+
+
+def test_a_long_sequence_costs_the_host_only_its_own_blocks():
+    chunks = []
+    for length in [128_000] + [512] * 255:
+        blocks = array("i", range(length // 16))
+        sequence = SimpleNamespace(token_ids=[0] * length, blocks=blocks)
+        chunks.append(Chunk(sequence, length - 1, length, 1))
+    tracemalloc.start()
+    staged = stage(lay_out(pack(chunks), architecture_of().geometry, 16), CPU)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    table_bytes = 4 * (8000 + 255 * 32)  # padded to the longest, they would take 8 MB
+    assert table_bytes < staged.nbytes < 1.2 * table_bytes and peak < 3 * table_bytes
+
+
+@given(st.lists(st.lists(st.integers(1, 99), min_size=1), min_size=1))
+def test_a_batch_still_offers_padded_tables(rows):
+    starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+    batch = Batch(None, None, None, Tables(np.concatenate(rows, dtype=np.int32), starts), None)
+    width = max(map(len, rows))
+    assert batch.block_tables.tolist() == [row + [0] * (width - len(row)) for row in rows]
+
+
+def test_the_benchmark_counts_the_operations_that_torch_counts():
+    """One token, so that no position is masked."""
+    architecture = architecture_of(num_hidden_layers=2)
+    kernels = TorchKernels(architecture.geometry, CPU, torch.float32)
+    runner = Runner(random_decoder(architecture, kernels, CPU), kernels, 2)
+    runs = [range(31, 32)]
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        runner.forward(batch_of(runner, architecture, runs))
+    assert count_operations(architecture, runs) == counter.get_total_flops()
 
 
 @given(st.integers(1, 512))

@@ -8,7 +8,7 @@ import torch
 
 from tests.worker.gpu.on_device.shapes import architecture_of
 from tokenmill_worker.kernels.gpu import rowwise
-from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.attention import Attention, attend_tiles, merge_splits
 from tokenmill_worker.kernels.gpu.forward import TritonKernels
 from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
 from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
@@ -64,6 +64,30 @@ def test_attention(device, heads, dtype, window, processors):
     attended = Attention(geometry, 16, processors)(queries, cache, inputs, window)
     assert attended.isfinite().all()
     assert_close(attended, twin.attend(queries.float(), cache.float(), window))
+
+
+def test_attention_merges_more_splits_than_it_loads_at_once(device):
+    geometry, tables = architecture_of().geometry, np.arange(2 * 150, dtype=np.int32).reshape(2, -1)
+    batch = made_up_batch([range(2300, 2301), range(9, 10)], tables, 9)
+    _, inputs, twin = steps_for(geometry, device, FP16, batch)
+    cache = noise(device, FP16, 2, tables.size * 16, 1, 64)
+    queries, attention = 4 * noise(device, FP16, 2, 3, 64), Attention(geometry, 16, 132)
+    assert attention.plan(inputs, None)[0].spans[0, 1] > 32
+    attended = attention(queries, cache, inputs, None)
+    assert_close(attended, twin.attend(queries.float(), cache.float(), None))
+
+
+def test_attention_launched_without_a_plan_splits_every_tile_alike(device):
+    geometry, batch = architecture_of().geometry, made_up_batch(RUNS[:2], TABLES, 9)
+    _, inputs, twin = steps_for(geometry, device, FP16, batch)
+    cache, queries = noise(device, FP16, 2, TABLES.size * 16, 1, 64), noise(device, FP16, 2, 3, 64)
+    attended, partials = torch.empty_like(queries), torch.empty((2 * 3 * 16, 64), device=device)
+    outputs = inputs.short_tiles, attended, partials, partials[:, 0].clone()
+    shape = {"GROUP": 3, "KV_HEADS": 1, "HEAD_DIM": 64, "WIDTH": 64, "ROWS": 16}
+    given = *outputs, queries, *cache, inputs.tables, 2**30
+    attend_tiles[2, 1, 3](*given, **shape, KEYS=64, BLOCK_SIZE=16)
+    merge_splits[2, 1, 16](*outputs, 3, **shape, SPLITS=32)
+    assert_close(attended.flatten(1), twin.attend(queries.float(), cache.float(), None))
 
 
 def test_a_nan_in_one_split_reaches_its_own_sequence_and_no_other(device):
