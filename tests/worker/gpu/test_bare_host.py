@@ -23,7 +23,8 @@ def with_requirements(names):
     found, waiting = {}, [(name, "") for name in names]
     while waiting:
         name, extra = wanted = waiting.pop()
-        if wanted not in found:
+        # Only transformers' command line uses typer, which would bring pydantic along.
+        if wanted not in found and name != "typer":
             found[wanted] = package = distribution(name)
             for needed in map(Requirement, package.requires or []):
                 if not needed.marker or needed.marker.evaluate({"extra": extra}):

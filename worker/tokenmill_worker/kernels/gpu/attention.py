@@ -51,12 +51,13 @@ class Attention:
         shape |= {"HEAD_DIM": geometry.head_dim, "WIDTH": width} | chain_options(is_chained)
         # Two turns' keys and values then fit the 99 KiB of shared memory of the smallest cards.
         keys = 64 if width <= 128 else 16
-        loop = {"KEYS": keys, "BLOCK_SIZE": block_size, "num_stages": _STAGES}
+        long_keys = min(keys, 4096 // width)  # with more, a long tile's registers spill
+        loop = {"BLOCK_SIZE": block_size, "num_stages": _STAGES}
         short, long = tile_rows(geometry)
         # A long tile has more results to merge, so a split of it must save more.
         self._kinds = (
-            _Kind(shape | {"ROWS": short}, loop, keys),
-            _Kind(shape | {"ROWS": long}, loop, 4 * keys),
+            _Kind(shape | {"ROWS": short}, loop | {"KEYS": keys}, keys),
+            _Kind(shape | {"ROWS": long}, loop | {"KEYS": long_keys}, 4 * keys),
         )
 
     def plan(self, inputs: Inputs, window: int | None) -> list[Splits | None]:

@@ -21,6 +21,9 @@ class Rotary:
             "HALF_BLOCK": triton.next_power_of_2(geometry.head_dim // 2),
             **chain_options(is_chained),
         }
+        # One 16-byte load a thread for each half of the queries, where there are enough of them.
+        half_row = self._shape["HEADS_BLOCK"] * self._shape["HALF_BLOCK"]
+        self._shape["num_warps"] = min(max(half_row // 256, 4), 16)
 
     def __call__(
         self,
