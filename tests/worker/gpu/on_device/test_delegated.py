@@ -136,7 +136,6 @@ def test_a_long_prompt_and_a_wide_batch_stay_within_the_budget(serve, family, ca
     texts = [prompt.token_ids, np.append(prompt.token_ids, wide.token_ids[-2:])]
     for batch, text, num_checked in zip((prompt, wide), texts, (128, 2), strict=True):
         logits, num_passes, peak = served.run(batch)
-        print(family, budget, model.planner.budget, num_passes, peak)
         assert budget / 8 < peak <= budget < peak * num_passes
         served.check(logits[-num_checked:], text)
 

@@ -135,11 +135,8 @@ def assert_like_transformers(card, run, dtype):
                 replies = rows[len(prompt) - 1 :]
                 drawn = replies.gather(1, torch.tensor(ids[len(prompt) :])[:, None])
                 errors += (replies.topk(places).values[:, -1:] - drawn).relu().flatten().tolist()
-    # A row with the wrong keys or token is off by about 1.5.
+    # A row with the wrong keys or token is off by about 1.5, and bfloat16 alone by up to 0.25.
     most, mean = (1e-3, 1e-4) if dtype is torch.float32 else (0.5, 0.05)
-    print(
-        f"{len(errors)} values: at most {max(errors):.2g} off, {sum(errors) / len(errors):.2g} in the mean"
-    )
     assert max(errors) < most and sum(errors) / len(errors) < mean
 
 
