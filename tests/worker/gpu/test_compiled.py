@@ -33,8 +33,8 @@ def test_every_kernel_fits_the_cards_registers_and_shared_memory(target, spilled
             assert spilled_bytes(compiled) == 0, source
 
 
-@pytest.mark.parametrize("vocab_size", [151_936, 262_144])
-def test_the_sampler_does_not_spill_at_larger_vocabularies(target, vocab_size, spilled_bytes):
+@pytest.mark.parametrize("vocab_size", [50_257, 151_936, 262_144])
+def test_the_sampler_does_not_spill_at_other_vocabularies(target, vocab_size, spilled_bytes):
     for source in compilation.kernel_sources(vocab_size):
         assert spilled_bytes(compilation.compile_source(target, source)) == 0
 

@@ -30,6 +30,8 @@ OLD_NAMES = {
     "progress": "engine.choices",
     "report": "serving.report",
     "sampling.processors:ArgumentsT": "tokenmill.plugins:ArgumentsT",
+    "sampling.processors:Processor": "tokenmill.plugins:Processor",
+    "sampling.processors:Row": "tokenmill.plugins:Row",
     "service": "serving.service",
     "stops": "text.stops",
     "summary": "telemetry.summary",

@@ -79,7 +79,9 @@ class GpuLoader:
         from tokenmill_worker.kernels.gpu.forward import TritonKernels  # Triton may be missing
 
         geometry, limits = self._architecture.geometry, self._limits
-        self._kernels = kernels = TritonKernels(geometry, self._device, self._dtype, self.fallbacks)
+        self._kernels = kernels = TritonKernels(
+            geometry, self._device, self._dtype, self.fallbacks, probe.is_chained
+        )
         if not kernels.can_be_captured:
             logger.warning("serving without CUDA graphs, which cannot capture that twin")
         elif "graphs" not in self.fallbacks:

@@ -4,6 +4,7 @@ Triton compiles a kernel for each width, so these are the very binaries that wil
 is left to compile later. Each runs with twins for all the others, which pins a fault on it.
 """
 
+import logging
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,6 +25,8 @@ from tokenmill_worker.selfcheck.comparison import Comparison, compare
 if TYPE_CHECKING:
     from tokenmill_worker.kernels.gpu.forward import TritonKernels
 
+logger = logging.getLogger(__name__)
+
 KERNELS = ("attention", "norm", "rope", "silu")
 
 # Of the worst row of logits, as a share of its length. Several times what rounding alone costs.
@@ -42,20 +45,36 @@ class Probe:
         self._dtype = dtype
         # On a card, long enough for many turns of attention's loop. The interpreter is slow.
         self._length = 1100 if device.type == "cuda" else 31
+        self.is_chained: bool | None = None
+        """Whether the launches that were compared were chained. At first the card decides."""
 
     def compare_triton(self) -> list[Comparison]:
         """Each kernel, and then a graph of those that passed, if they can be captured."""
-        comparisons = [self._compare(name, partial(self._run_alone, name)) for name in KERNELS]
-        twins = [comparison.kernel for comparison in comparisons if not comparison.passed]
-        if len(twins) < len(KERNELS) and (kernels := self._triton(twins)).can_be_captured:
-            comparisons.append(self._compare("graphs", partial(self._run_graphs, kernels)))
-        return comparisons
+        comparisons = self._compare_each()
+        failures = [comparison for comparison in comparisons if not comparison.passed]
+        if not failures or not self.is_chained:
+            return comparisons
+        # An older driver may run chained launches, and yet be unable to capture them.
+        logger.warning(
+            "%s failed the check (%s): trying again without chained launches",
+            failures[0].kernel,
+            failures[0].detail,
+        )
+        self.is_chained = False
+        return self._compare_each()
 
     def compare_whole(
         self, name: str, make_kernels: Callable[[], Kernels[Any, Any, Any, Any]]
     ) -> Comparison:
         """For a set whose kernels cannot be mixed with twins."""
         return self._compare(name, lambda: self._run(make_kernels()))
+
+    def _compare_each(self) -> list[Comparison]:
+        comparisons = [self._compare(name, partial(self._run_alone, name)) for name in KERNELS]
+        twins = [comparison.kernel for comparison in comparisons if not comparison.passed]
+        if len(twins) < len(KERNELS) and (kernels := self._triton(twins)).can_be_captured:
+            comparisons.append(self._compare("graphs", partial(self._run_graphs, kernels)))
+        return comparisons
 
     def _compare(self, name: str, run: Callable[[], Tensor]) -> Comparison:
         def measure_error() -> float:
@@ -70,7 +89,10 @@ class Probe:
     def _triton(self, twins: Collection[str]) -> "TritonKernels":
         from tokenmill_worker.kernels.gpu.forward import TritonKernels  # Triton may be missing
 
-        return TritonKernels(self._architecture.geometry, self._device, self._dtype, twins)
+        geometry = self._architecture.geometry
+        kernels = TritonKernels(geometry, self._device, self._dtype, twins, self.is_chained)
+        self.is_chained = kernels.is_chained
+        return kernels
 
     def _run_alone(self, name: str) -> Tensor:
         return self._run(self._triton(set(KERNELS) - {name}))

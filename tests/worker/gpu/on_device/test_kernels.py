@@ -9,6 +9,7 @@ import torch
 from tests.worker.gpu.on_device.shapes import architecture_of
 from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention, attend_tiles, merge_splits
+from tokenmill_worker.kernels.gpu.chaining import can_chain
 from tokenmill_worker.kernels.gpu.forward import TritonKernels
 from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
 from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
@@ -61,7 +62,9 @@ def test_attention(device, heads, dtype, window, processors):
     slots = cache_slots(made_up_batch([range(run.stop) for run in RUNS], TABLES, 9), 16)
     cache[:, slots] = noise(device, dtype, 2, len(slots), *heads[1:])
     queries = noise(device, dtype, len(batch.token_ids), heads[0], heads[2])
-    attended = Attention(geometry, 16, processors)(queries, cache, inputs, window)
+    attended = Attention(geometry, 16, processors, kernels.is_chained)(
+        queries, cache, inputs, window
+    )
     assert attended.isfinite().all()
     assert_close(attended, twin.attend(queries.float(), cache.float(), window))
 
@@ -125,7 +128,8 @@ def test_add_and_norm(device, rows, width, dtype, adds):
     update, residual = (each.clone() for each in noise(device, dtype, 2, rows, width) * 300)
     weight = noise(device, dtype, width)
     expected = reference.add_norm(update.float(), residual.float() if adds else None, weight, 1e4)
-    normed, total = rowwise.add_norm(update, residual if adds else None, weight, 1e4)
+    given = update, residual if adds else None, weight, 1e4
+    normed, total = rowwise.add_norm(*given, can_chain(device))
     assert_close(normed, expected[0])
     assert_close(total, expected[1])
 
@@ -133,7 +137,8 @@ def test_add_and_norm(device, rows, width, dtype, adds):
 @pytest.mark.parametrize(("width", "dtype"), [(107, FP16), (1024, BF16), (1025, FP16)])
 def test_silu_and_multiply(device, width, dtype):
     gate_up = noise(device, dtype, 3, 2 * width) * 8
-    assert_close(rowwise.silu_multiply(gate_up), reference.silu_multiply(gate_up.float()))
+    gated = rowwise.silu_multiply(gate_up, can_chain(device))
+    assert_close(gated, reference.silu_multiply(gate_up.float()))
 
 
 def test_the_sampler(device):

@@ -7,7 +7,7 @@ from benchmarks.gpu.__main__ import model_lines
 from benchmarks.gpu.meter import Meter
 from benchmarks.gpu.sampler import sampler_lines
 from tests.worker.gpu.on_device.shapes import TINY, architecture_of
-from tokenmill_worker.kernels.gpu import rowwise
+from tokenmill_worker.kernels.gpu import forward, rowwise
 from tokenmill_worker.kernels.gpu.attention import Attention
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.loading.gpu import GpuLoader, Limits
@@ -49,6 +49,19 @@ def test_a_graph_that_does_nothing_is_given_up(device, dtype, monkeypatch):
     monkeypatch.setattr(Probe, "_run_alone", lambda it, name: it._expected * (name != "norm"))
     fallbacks, runner = load(device, dtype)
     assert (fallbacks, runner.graphs) == (["norm", "graphs"], None)
+
+
+def test_launches_that_cannot_be_chained_cost_no_kernel(device, dtype, monkeypatch, caplog):
+    def capture(runner, kernels, *sizes):
+        return refuse() if kernels.is_chained else real_capture(runner, kernels, *sizes)
+
+    real_capture = Runner.capture
+    monkeypatch.setattr(forward, "can_chain", lambda _: True)
+    monkeypatch.setattr(Runner, "capture", capture)
+    monkeypatch.setattr(Probe, "_run_alone", lambda it, _: it._expected)
+    fallbacks, runner = load(device, dtype)
+    assert runner.graphs and not fallbacks
+    assert "ptxas died): trying again without chained launches" in caplog.text
 
 
 def test_the_benchmark_runs(device, dtype, monkeypatch):

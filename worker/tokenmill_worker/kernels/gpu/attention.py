@@ -17,8 +17,10 @@ from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 from tokenmill_worker.kernels.gpu.splits import Splits, keys_of, split_source, split_tiles
 from tokenmill_worker.kernels.interface import Geometry
 
-_SHARES_PER_PROCESSOR = 3  # as many programs as fit on one at a time
-_MERGERS_PER_PROCESSOR = 16  # likewise
+MOST_SHARED_BYTES = 228 * 1024
+"""Of a processor, on the cards that have most."""
+# The programs whose registers fit on a processor at a time.
+_SHORT_PER_PROCESSOR, _LONG_PER_PROCESSOR, _MERGERS_PER_PROCESSOR = 3, 2, 8
 _MERGED_AT_ONCE = 32
 # Triton divides the stages between the load of a block's number and the loads that need it. Five
 # is the fewest that give keys and values two buffers each.
@@ -36,15 +38,20 @@ class _Kind:
 
     shape: dict[str, int]
     loop: dict[str, int]
+    num_shares: int
     least_share: int
 
 
 class Attention:
     def __init__(
-        self, geometry: Geometry, block_size: int, num_processors: int, is_chained: bool = False
+        self,
+        geometry: Geometry,
+        block_size: int,
+        num_processors: int,
+        is_chained: bool = False,
+        shared_bytes: int = MOST_SHARED_BYTES,
     ) -> None:
         self._kv_heads = heads = geometry.num_kv_heads
-        self._num_shares = max(_SHARES_PER_PROCESSOR * num_processors // heads, 1)
         self._num_mergers = _MERGERS_PER_PROCESSOR * num_processors
         width = max(triton.next_power_of_2(geometry.head_dim), 16)
         shape = {"GROUP": geometry.num_heads // heads, "KV_HEADS": heads}
@@ -54,16 +61,22 @@ class Attention:
         long_keys = min(keys, 4096 // width)  # with more, a long tile's registers spill
         loop = {"BLOCK_SIZE": block_size, "num_stages": _STAGES}
         short, long = tile_rows(geometry)
+        # Shares are equal, so more of them than can run at once would leave a last wave half empty.
+        # A short tile holds two turns of 16-bit keys and values, and 8 KiB beside them.
+        fitting = min(max(shared_bytes // (8 * keys * width + 8192), 1), _SHORT_PER_PROCESSOR)
+        short_shares, long_shares = (
+            max(each * num_processors // heads, 1) for each in (fitting, _LONG_PER_PROCESSOR)
+        )
         # A long tile has more results to merge, so a split of it must save more.
         self._kinds = (
-            _Kind(shape | {"ROWS": short}, loop | {"KEYS": keys}, keys),
-            _Kind(shape | {"ROWS": long}, loop | {"KEYS": long_keys}, 4 * keys),
+            _Kind(shape | {"ROWS": short}, loop | {"KEYS": keys}, short_shares, keys),
+            _Kind(shape | {"ROWS": long}, loop | {"KEYS": long_keys}, long_shares, 4 * keys),
         )
 
     def plan(self, inputs: Inputs, window: int | None) -> list[Splits | None]:
         """For each kind of tile. It holds for every layer of the step that has this window."""
         return [
-            split_tiles(tiles, _reach(window), self._num_shares, kind.least_share)
+            split_tiles(tiles, _reach(window), kind.num_shares, kind.least_share)
             if len(tiles)
             else None
             for tiles, kind in zip(_tiles(inputs), self._kinds, strict=True)

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.gpu import rowwise
-from tokenmill_worker.kernels.gpu.attention import Attention
+from tokenmill_worker.kernels.gpu.attention import MOST_SHARED_BYTES, Attention
 from tokenmill_worker.kernels.gpu.chaining import can_chain
 from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
 from tokenmill_worker.kernels.gpu.rotary import Rotary
@@ -29,13 +29,19 @@ class TritonKernels(TorchKernels):
         device: torch.device,
         dtype: torch.dtype,
         twins: Collection[str] = (),
+        is_chained: bool | None = None,
     ) -> None:
-        """`twins` names the kernels to leave to torch, of attention, norm, rope and silu."""
+        """`twins` names the kernels to leave to torch, of attention, norm, rope and silu.
+
+        By default, launches are chained if the card can do that.
+        """
         super().__init__(geometry, device, dtype)
         self.twins = frozenset(twins)
-        self.is_chained = can_chain(device)
-        processors = _count_processors(device)
-        self.attention = Attention(geometry, self.block_size, processors, self.is_chained)
+        self.is_chained = can_chain(device) if is_chained is None else is_chained
+        processors, shared_bytes = _measure_card(device)
+        self.attention = Attention(
+            geometry, self.block_size, processors, self.is_chained, shared_bytes
+        )
         self.rotary = Rotary(geometry, self.is_chained)
 
     @property
@@ -104,7 +110,9 @@ class TritonStep:
         return rows.index_select(0, self._inputs.logit_rows)
 
 
-def _count_processors(device: torch.device) -> int:
+def _measure_card(device: torch.device) -> tuple[int, int]:
+    """Its processors, and the shared memory of each."""
     if device.type != "cuda":
-        return _INTERPRETED_PROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
+        return _INTERPRETED_PROCESSORS, MOST_SHARED_BYTES
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count, card.shared_memory_per_multiprocessor

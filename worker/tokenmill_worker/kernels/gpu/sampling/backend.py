@@ -11,27 +11,26 @@ from tokenmill_worker.kernels.sampling import SlotTable, Step, Words
 
 BLOCK = 4096
 NUM_WARPS = 16
-# Four logits a thread. With eight, a draw's 64-bit keys and weights spill out of its registers.
-_DRAW_BLOCK = 2048
+# Four logits a thread. With eight, the kernels that read a row spill out of their registers.
+_WIDEST_BLOCK = 2048
 
 
 def kernel_sources(vocab_size: int = 128_256) -> list[KernelSource]:
     types = {"logits": "*fp32", "raw_copies": "*fp32", "scratch": "*i64"}
     types |= dict.fromkeys(["table", "places", "words", "draws", "masks", "results"], "*i32")
     types |= dict.fromkeys(["num_changes", "slot_words", "result_words"], "i32")
-    options = {"VOCAB": vocab_size, "BLOCK": BLOCK, "num_warps": NUM_WARPS}
-    return [
-        describe(update_slots, types, options),
-        describe(edit_logits, types, options),
-        describe(draw_tokens, types, options | _draw_sizes(vocab_size, BLOCK)),
-    ]
+    options = _sizes(vocab_size, _WIDEST_BLOCK) | {"num_warps": NUM_WARPS}
+    return [describe(kernel, types, options) for kernel in (update_slots, edit_logits, draw_tokens)]
 
 
 class TritonSampling:
-    """On "cpu" it needs TRITON_INTERPRET=1. Tests shrink `block` to make short rows hard."""
+    """On "cpu" it needs TRITON_INTERPRET=1.
+
+    `block` is an upper limit on the logits read at a time. Tests shrink it to make short rows hard.
+    """
 
     def __init__(self, device: str = "cuda", *, block: int = BLOCK) -> None:
-        self._block = block
+        self._block = min(block, _WIDEST_BLOCK)
         self._device = torch.device(device)
         self._mirrored: Words | None = None
         self._table = torch.empty(0)
@@ -61,10 +60,14 @@ class TritonSampling:
         if step.after_edits:
             step.after_edits()
         results = self._results.take(num_draws * result_words)
-        sizes = _draw_sizes(vocab_size, block)
-        scratch = self._scratch.take(num_draws * sizes["BLOCK"])
         draw_tokens[(num_draws,)](
-            *shared, scratch, results, slot_words, result_words, **sizes, num_warps=NUM_WARPS
+            *shared,
+            self._scratch.take(num_draws * block),
+            results,
+            slot_words,
+            result_words,
+            **_sizes(vocab_size, block),
+            num_warps=NUM_WARPS,
         )
         returned: Words = self._host_results.take(len(results)).copy_(results).numpy()
         return returned.reshape(step.result_shape)
@@ -98,7 +101,6 @@ class _Buffer:
         return self._memory[:size]
 
 
-def _draw_sizes(vocab_size: int, block: int) -> dict[str, int]:
-    block = min(block, _DRAW_BLOCK)
+def _sizes(vocab_size: int, block: int) -> dict[str, int]:
     depth = max(triton.next_power_of_2(triton.cdiv(vocab_size, block)), 2)
     return {"VOCAB": vocab_size, "BLOCK": block, "DEPTH": depth}
