@@ -1,6 +1,7 @@
 """Each Triton kernel against its twin, which computes in float32 from the same inputs."""
 
 import mmap
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ from tokenmill_worker.kernels.gpu.sampling.backend import TritonSampling
 from tokenmill_worker.kernels.reference import forward as reference
 from tokenmill_worker.kernels.reference.attention import cache_slots
 from tokenmill_worker.kernels.reference.forward import TorchKernels, TorchStep
+from tokenmill_worker.kernels.reference.sampling import TorchSampling
+from tokenmill_worker.kernels.sampling import NONE, TOKEN, SlotTable, Step
 from tokenmill_worker.model.synthetic import made_up_batch
-from tokenmill_worker.selfcheck.sampling import compare_sampler
+from tokenmill_worker.selfcheck.sampling import compare_sampler, slot_header
 
 BF16, FP16 = torch.bfloat16, torch.float16
 TABLES = np.random.default_rng(0).permutation(5 * 13).astype(np.int32).reshape(5, 13)
@@ -62,9 +65,8 @@ def test_attention(device, heads, dtype, window, processors):
     slots = cache_slots(made_up_batch([range(run.stop) for run in RUNS], TABLES, 9), 16)
     cache[:, slots] = noise(device, dtype, 2, len(slots), *heads[1:])
     queries = noise(device, dtype, len(batch.token_ids), heads[0], heads[2])
-    attended = Attention(geometry, 16, processors, kernels.is_chained)(
-        queries, cache, inputs, window
-    )
+    attention = Attention(geometry, 16, processors, kernels.is_chained)
+    attended = attention(queries, cache, inputs, window)
     assert attended.isfinite().all()
     assert_close(attended, twin.attend(queries.float(), cache.float(), window))
 
@@ -145,6 +147,22 @@ def test_the_sampler(device):
     vocab_size, block = (128_256, 4096) if device.type == "cuda" else (301, 256)
     outcome = compare_sampler(lambda: TritonSampling(device.type, block=block), vocab_size, device)
     assert outcome.passed, outcome.detail
+
+
+@pytest.mark.parametrize(("spread", "grain"), [(0.1, 2**-16), (4, 2**-16), (2, 0.5)])
+def test_filters_within_the_samplers_registers_and_beyond_them(device, spread, grain):
+    """Flat logits make top-p wide, and a coarse grain makes ties at every cut."""
+    vocab_size, block = (128_256, 2048) if device.type == "cuda" else (701, 256)
+    filters = list(product([0, 5, block // 2, block + 9], [0.3, 0.95, 1.0]))
+    table, rows = SlotTable(len(filters)), range(len(filters))
+    for row, (top_k, top_p) in enumerate(filters):
+        table.write(row, 0, slot_header(top_k=top_k, top_p=top_p, num_alternatives=NONE))
+    logits = (noise("cpu", torch.float32, len(rows), vocab_size) * spread / grain).round() * grain
+    draws = np.array([(row, row, row, NONE, NONE, NONE) for row in rows], np.int32)
+    step = Step(draws, np.empty((0, 1), np.int32))
+    drawn = TritonSampling(device.type, block=block).sample(logits.to(device), table, step)
+    expected = TorchSampling().sample(logits, table, step)
+    assert drawn[:, TOKEN].tolist() == expected[:, TOKEN].tolist()
 
 
 def test_a_slot_beyond_32_bit_offsets(device):

@@ -202,9 +202,7 @@ def _draw(
     # The head is out of the registers by now, and one loop compiles `cut_row` for both filters.
     while (top_k > 0) | (top_p < 1):
         counts = top_k > 0
-        need = tl.where(
-            counts, top_k.to(tl.int64) * weight_of(best, best, 0.0), _need(top_p, total)
-        )
+        need = tl.where(counts, top_k * weight_of(best, best, 0.0), _need(top_p, total))
         cut = cut_row(row, scratch, need, cut, top, best, tl.where(counts, 0, scale), VOCAB, BLOCK)
         top_k, top_p = 0, tl.where(counts, top_p, 1.0)
         if top_p < 1:
