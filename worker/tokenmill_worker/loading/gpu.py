@@ -34,6 +34,11 @@ class Limits:
     cache_tokens: int | None = None
     """If given, it overrides `utilization`."""
 
+    @property
+    def share(self) -> float:
+        """Of the card, that the worker may fill."""
+        return 1.0 if self.cache_tokens else self.utilization
+
 
 def compute_dtype(device: torch.device) -> torch.dtype:
     """Cards before Ampere have no bfloat16."""
@@ -50,7 +55,6 @@ class GpuLoader:
         self._device = device
         self._dtype = dtype
         self._limits = limits
-        self._utilization = 1.0 if limits.cache_tokens else limits.utilization
         self._kernels = TorchKernels(architecture.geometry, device, dtype)
         self._capture: Callable[[Runner], None] | None = None
 
@@ -58,7 +62,7 @@ class GpuLoader:
         self, read: Callable[[TorchKernels], Weights], kernels: Literal["auto", "torch"] = "auto"
     ) -> Runner:
         weight_bytes = capacity.count_weights(self._architecture) * self._dtype.itemsize
-        capacity.check_weights_fit(weight_bytes, self._utilization)
+        capacity.check_weights_fit(weight_bytes, self._limits.share)
         if kernels == "auto":
             self._choose_kernels()
         decoder = read(self._kernels)
@@ -66,7 +70,7 @@ class GpuLoader:
         tokens = capacity.cuda_cache_tokens(
             self._kernels.cache_bytes_per_token * len(decoder.layers),
             self._profile(decoder) + for_sampler,
-            self._utilization,
+            self._limits.share,
             self._limits.cache_tokens,
         )
         return self._start(decoder, tokens)

@@ -27,11 +27,10 @@ _SMALLEST_TRIAL_PAIRS = 1024
 
 def divide_memory(trial: DelegatedModel, vocab_size: int, limits: Limits) -> tuple[Budget, int]:
     """The budget of a pass, and the tokens of the KV cache. `trial` has run, and has no budget."""
-    utilization = 1.0 if limits.cache_tokens else limits.utilization
     rows = capacity.most_logit_rows(limits.max_batch, limits.max_step_tokens)
     # A step's logits may still be in use when the next step makes its own.
     beside = 2 * 4 * rows * vocab_size + capacity.sampler_bytes(limits.max_batch, vocab_size)
-    room = max(capacity.spare_bytes(utilization) - beside, 0)
+    room = max(capacity.spare_bytes(limits.share) - beside, 0)
     most = min(
         _MOST_PASS_BYTES,
         int(room * _MOST_PASS_SHARE),
@@ -49,7 +48,7 @@ def divide_memory(trial: DelegatedModel, vocab_size: int, limits: Limits) -> tup
     one_token = costs.bytes_for(Shape(1, 1, longest, 1))  # which cannot be cut
     budget = Budget(costs, max(min(prefill + decode, most), one_token))
     return budget, capacity.cuda_cache_tokens(
-        trial.bytes_per_token, budget.num_bytes + beside, utilization, limits.cache_tokens
+        trial.bytes_per_token, budget.num_bytes + beside, limits.share, limits.cache_tokens
     )
 
 
