@@ -9,7 +9,7 @@ from tokenmill_worker.kernels.gpu.sampling.kernels import draw_tokens, edit_logi
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
 from tokenmill_worker.kernels.sampling import SlotTable, Step, Words
 
-BLOCK = 4096
+BLOCK = 4096  # the released default of `block`, which _WIDEST_BLOCK limits
 NUM_WARPS = 16
 # Four logits a thread. With eight, the kernels that read a row spill out of their registers.
 _WIDEST_BLOCK = 2048
