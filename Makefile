@@ -23,7 +23,7 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -n auto --dist loadfile --no-loadscope-reorder --without-slow $(ARGS)
 
-# What `make test` leaves out: kernels compiled for other processors, and Triton's interpreter.
+# The long tests, which `make test` leaves out.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n auto --dist worksteal -m slow $(ARGS)
 

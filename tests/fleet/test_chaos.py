@@ -1,7 +1,10 @@
+import pytest
+
 from tests.fleet.chaos import run_chaos
 from tests.fleet.chaos_faults import FAULTS
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run_on_the_real_model_changes_no_reply(tmp_path, card):
     outcome = run_chaos(tmp_path, card, jobs=28, faults=len(FAULTS), seed=1, scripted=False)
     assert outcome.is_clean, outcome

@@ -75,10 +75,12 @@ def build(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_by_default_torch_comes_from_the_default_index(build):
     assert build() == {"torch==2.0", "cuda-toolkit==13", "nvidia-cudnn-cu13==9", "filelock==3"}
 
 
+@pytest.mark.slow
 def test_an_older_build_of_torch_is_kept_and_gets_its_own_libraries(build):
     installed = build("2.0+cu126", "cuda-toolkit==12", "nvidia-cudnn-cu12", "filelock")
     assert installed == {
@@ -89,6 +91,7 @@ def test_an_older_build_of_torch_is_kept_and_gets_its_own_libraries(build):
     }
 
 
+@pytest.mark.slow
 def test_a_conflict_fails_the_build_rather_than_bring_the_default_torch_back(build, capfd):
     with pytest.raises(subprocess.CalledProcessError):
         build("2.0+cu126", "filelock>=4")
