@@ -46,6 +46,7 @@ def test_the_fleet_leaves_a_primary_that_was_replaced_and_does_not_know(tmp_path
     with running(tmp_path, card, bundled_server()) as (group, fleet):
         group.primary.client.execute_command("ACL", "SETUSER", "default", "-replicaof", "-slaveof")
         group.order_promotion()
+        group.wait_for_promotion()
         wait_for_equal(lambda: len(group.replica.client.pubsub_shardchannels()), 1, "the worker")
         wait_for_at_most(group.primary.client.client_list, 3, "the fleet to leave")
         assert is_primary(group.primary)

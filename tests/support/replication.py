@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from harness.redis_server import RedisServer
-from harness.waiting import free_port, wait_for
+from harness.waiting import free_port, wait_for, wait_for_equal
 
 SERVICE = "mill"
 PASSWORD, SENTINEL_PASSWORD = "hush-store", "hush-sentinel"
@@ -83,6 +83,13 @@ class SentinelGroup(ExitStack):
 
     def order_promotion(self):
         self.sentinel.client.execute_command("SENTINEL", "FAILOVER", SERVICE)
+
+    def wait_for_promotion(self):
+        """A promotion closes the replica's connections, so ask it nothing until this returns."""
+        ask = self.sentinel.client.sentinel_get_master_addr_by_name
+        wait_for_equal(
+            lambda: ask(SERVICE, return_responses=True)[1], self.replica.port, "the promotion"
+        )
 
     def _knows_replica(self):
         replicas = self.sentinel.client.sentinel_slaves(SERVICE)
