@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +22,7 @@ from tokenmill.tokenizer import Tokenizer
 # write whitespace may write nothing else until it runs out of tokens.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,24}"}
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_ONLY_JSON = re.compile(r"start: (?:answer\nanswer: )?%json (\{.*\})")
 _LONGEST_CAUSE = 400
 _REMEMBERED_GRAMMARS = 256  # agents and batch rows send the same schemas again and again
 # llguidance reads ahead through text that leaves no choice. It gives up at about 250,000 bytes,
@@ -78,6 +80,20 @@ def lark_grammar(text: str) -> str:
         except Exception as error:  # the converter raises the base class
             raise GrammarError(f"invalid GBNF: {readable_cause(str(error))}") from error
     return _from_lark(text)
+
+
+def lark_of(grammar: str) -> str:
+    """The Lark text inside a job's grammar, which is what other engines take."""
+    return str(json.loads(grammar)["grammars"][0]["lark_grammar"])
+
+
+def schema_of(grammar: str) -> dict[str, Any] | None:
+    """The schema of a job's grammar, if the grammar is that schema and no more."""
+    if match := _ONLY_JSON.fullmatch(lark_of(grammar)):
+        with suppress(ValueError, RecursionError):  # a client's own Lark may go on after it
+            schema: dict[str, Any] = json.loads(match[1])
+            return {key: value for key, value in schema.items() if key != "x-guidance"}
+    return None
 
 
 class GrammarChecker:

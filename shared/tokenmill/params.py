@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
+GREEDY_TEMPERATURE = 1e-4
+"""A temperature up to this counts as 0."""
+
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Validated and complete: a worker applies these values and adds no default of its own.
@@ -15,6 +18,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     """For each choice. A choice also ends at the model's context length. 0 only scores."""
     seed: int
     """In [0, 2**64). A draw depends on the seed, the choice's index and the position."""
+    is_seeded: bool = False
+    """The client chose the seed. Some attached engines are slower with one."""
     n: int = 1
     """Choices for each prompt."""
 

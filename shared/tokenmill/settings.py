@@ -1,11 +1,15 @@
 """Every setting, declared once. Each field is a flag and a TOKENMILL_ environment variable."""
 
 import os
+import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from tokenmill.engines import EngineName
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _HOUR = 3600.0
@@ -20,6 +24,27 @@ def _split_commas(value: Any) -> Any:
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 """A repeatable flag. Its environment variable is separated by commas."""
+
+
+def _check_engine_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be an http:// or https:// URL")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("takes no user, password or query; a key goes in TOKENMILL_ENGINE_API_KEY")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _check_engine_command(command: str) -> str:
+    if not any("{port}" in word for word in shlex.split(command)):
+        raise ValueError("must have {port} where the engine takes the port to listen on")
+    return command
+
+
+def _check_engine_key(key: str) -> str:
+    if not (key.isascii() and key.strip().isprintable()):
+        raise ValueError("must be printable ASCII")
+    return key.strip()
 
 
 def _default_data_dir() -> Path:
@@ -68,6 +93,8 @@ class SubmitterSettings(ProcessSettings):
     """A job fails after this many tries in a row in which its worker was lost or had a fault."""
     max_model_len: int | None = Field(None, ge=_SHORTEST_CONTEXT)
     """Serve a shorter context than the model's own: the prompt's and the reply's tokens."""
+    engine: EngineName = "builtin"
+    """The workers' engine. While no worker runs, what it cannot honour is refused at once."""
 
     @property
     def files_location(self) -> str:
@@ -109,16 +136,66 @@ class ChoresSettings(SubmitterSettings):
     --max-batch, and at least 1024."""
 
 
-class WorkerSettings(ProcessSettings):
+class EngineSettings(BaseSettings):
+    """Which model runs, and on which engine. A worker and `tokenmill doctor` take these."""
+
+    model_config = ProcessSettings.model_config
+
     model: str = DEFAULT_MODEL
     """[NAME=]SOURCE[@REVISION]: a Hugging Face name or a folder. NAME serves it under another
     name, and REVISION is a branch, tag or commit."""
+    engine: EngineName = "builtin"
+    """What runs the model: tokenmill's own engine, or a server that the worker attaches to."""
+    engine_url: Annotated[str, AfterValidator(_check_engine_url)] | None = None
+    """The address of a running engine."""
+    engine_command: Annotated[str, AfterValidator(_check_engine_command)] | None = Field(
+        None, repr=False
+    )
+    """Start the engine with this command, in place of --engine-url. {port} stands for a free
+    port, and {model} for the SOURCE of --model."""
+    engine_api_key: Annotated[str, AfterValidator(_check_engine_key)] | None = Field(
+        None, repr=False
+    )
+    """The engine's API key. Use the variable, since other users can see a flag."""
+    engine_start_seconds: float = Field(1800, gt=0)
+    """How long to wait for an engine to be ready."""
+
+    @property
+    def is_attached(self) -> bool:
+        return self.engine != "builtin"
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        num_given = bool(self.engine_url) + bool(self.engine_command)
+        if self.is_attached and num_given != 1:
+            raise ValueError(
+                f"--engine {self.engine} needs one of --engine-url and --engine-command"
+            )
+        if num_given and not self.is_attached:
+            raise ValueError("--engine-url and --engine-command need --engine, to say which it is")
+        return self
+
+
+# What only the built-in engine can act on. An attached one has flags of its own for these.
+_BUILT_IN_ONLY = (
+    "max_step_tokens",
+    "gpu_memory_utilization",
+    "quantize",
+    "speculate",
+    "kernels",
+    "trust_remote_code",
+    "logits_processor",
+)
+
+
+class WorkerSettings(EngineSettings, ProcessSettings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute."""
     threads: int | None = Field(None, ge=1)
     """CPU threads. By default, one for each core that the process may use."""
     max_batch: int | None = Field(None, ge=1)
-    """Sequences in one step. By default 32 on a CPU and 256 on a GPU."""
+    """Sequences in one step. By default 32 on a CPU and 256 on a GPU, or what an attached engine
+    states."""
     max_step_tokens: int | None = Field(None, ge=1)
     """Tokens in one step. By default 256 on a CPU and 4096 on a GPU."""
     kv_cache_tokens: int | None = Field(None, ge=1)
@@ -140,10 +217,21 @@ class WorkerSettings(ProcessSettings):
     lease_seconds: float = Field(10, gt=0)
     """How long this worker may be silent before others take over its jobs."""
     stall_seconds: float = Field(60, gt=0)
-    """A step that takes longer counts as hung: the worker exits and its leases run out."""
+    """A step that takes longer counts as hung, as does an attached engine that gives no token for
+    this long. The worker's jobs then move on."""
     finish_seconds: float = Field(300, ge=0)
     """After SIGTERM, how long to go on with jobs whose weights no other worker has."""
     continue_across_weights: bool = False
     """Continue jobs that were begun on other weights, once no worker has those."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
     """Serve Prometheus metrics on this port."""
+
+    @model_validator(mode="after")
+    def _check_built_in_settings(self) -> Self:
+        for name in _BUILT_IN_ONLY if self.is_attached else ():
+            if getattr(self, name) != WorkerSettings.model_fields[name].default:
+                flag = "--" + name.replace("_", "-")
+                raise ValueError(
+                    f"{flag} is for the built-in engine, and cannot reach {self.engine}"
+                )
+        return self

@@ -47,6 +47,13 @@ class Tokenizer:
             known = self._bytes[token_id] = self._find_bytes(token_id)
         return known
 
+    def id_of(self, data: bytes) -> int | None:
+        """The token that adds just these bytes, which are part of a character."""
+        if "ByteLevel" in self._decoders:
+            letters = {byte[0]: char for char, byte in self._byte_alphabet.items()}
+            return self.token_id("".join(letters[byte] for byte in data))
+        return self.token_id(f"<0x{data.hex().upper()}>")
+
     def _find_bytes(self, token_id: int) -> bytes:
         if token_id in self._added:
             return str(self._added[token_id].content).encode()

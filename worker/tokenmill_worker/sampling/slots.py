@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenmill.errors import GrammarError
-from tokenmill.params import SamplingParams
+from tokenmill.params import GREEDY_TEMPERATURE, SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Words
 from tokenmill_worker.sampling.allowance import Allowance
@@ -18,8 +18,6 @@ from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.processors import History
 from tokenmill_worker.sampling.structured import Constraint
 
-GREEDY_TEMPERATURE = 1e-4
-"""A temperature up to this counts as 0."""
 _LARGEST_FACTOR = 1e30  # keeps a logit finite in float32, times or over a parameter
 
 

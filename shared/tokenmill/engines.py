@@ -1,0 +1,78 @@
+"""The engines that a worker can run, and the parameters that some of them cannot honour.
+
+A *use* names something that a job asks of an engine: a request's parameter, or `parameter:case`
+where only some of its values are hard. A worker states the uses that it refuses, each with the
+message for the client.
+"""
+
+from collections.abc import Mapping
+from typing import Literal, TypeAlias
+
+from tokenmill.params import GREEDY_TEMPERATURE, SamplingParams
+
+EngineName: TypeAlias = Literal["builtin", "vllm", "sglang", "trtllm", "llama.cpp"]
+
+LONG_BIAS = 1024
+"""vLLM holds no more entries of `logit_bias` than this."""
+
+_BY_EVERY_ATTACHED = {
+    "logits_processor_args": "plugins run only in the built-in engine",
+    "logprobs_mode": "only raw logprobs are served",
+}
+_NO_SALT = {"cache_salt": "it cannot keep cached prefixes apart"}
+_NO_SCORES = {"prompt_logprobs": "it gives no logprobs of a prompt, which 'echo' needs too"}
+_BY_ENGINE: dict[str, dict[str, str]] = {
+    "vllm": {"logit_bias:long": f"it takes at most {LONG_BIAS} entries"},
+    "sglang": {},
+    "trtllm": _NO_SALT | _NO_SCORES,
+    "llama.cpp": _NO_SALT | _NO_SCORES,
+}
+
+
+def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
+    is_drawn = params.temperature > GREEDY_TEMPERATURE
+    has_logprobs = params.logprobs is not None
+    uses = {
+        "cache_salt": cache_salt,
+        "frequency_penalty": params.frequency_penalty,
+        "logit_bias": params.logit_bias,
+        "logit_bias:long": len(params.logit_bias) > LONG_BIAS,
+        "logits_processor_args": params.processors,
+        "logprobs": has_logprobs,
+        "logprobs:reshaped": has_logprobs and _reshapes_logits(params),
+        "logprobs_mode": has_logprobs and params.logprobs_mode != "raw",
+        "min_p": is_drawn and params.min_p,
+        "presence_penalty": params.presence_penalty,
+        "prompt_logprobs": params.prompt_logprobs is not None,
+        "repetition_penalty": params.repetition_penalty != 1,
+        "seed": is_drawn and params.is_seeded,
+    }
+    return [use for use, is_used in uses.items() if is_used]
+
+
+def param_of(use: str) -> str:
+    return use.partition(":")[0]
+
+
+def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The message for each use that the engine refuses. `found` has one server's own reasons."""
+    if engine == "builtin":
+        return {}
+    reasons = {**_BY_EVERY_ATTACHED, **_BY_ENGINE[engine], **(found or {})}
+    return {
+        use: f"'{param_of(use)}' cannot be honoured by {engine}, which runs this model: {reason}."
+        for use, reason in reasons.items()
+    }
+
+
+def _reshapes_logits(params: SamplingParams) -> bool:
+    """Whether logprobs that are taken as the token is drawn would differ from the model's own."""
+    is_drawn = params.temperature > GREEDY_TEMPERATURE
+    filters = params.temperature, params.top_k, params.top_p, params.min_p
+    penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+    bans = params.allowed_token_ids, params.bad_words, params.grammar, params.min_tokens
+    return (
+        (is_drawn and filters != (1, 0, 1, 0))
+        or penalties != (1, 0, 0)
+        or any((params.logit_bias, *bans))
+    )
