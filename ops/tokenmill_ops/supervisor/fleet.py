@@ -36,6 +36,8 @@ class Plan:
     pools: Sequence[WorkerPool]
     cores: Sequence[int]
     """To share among the workers. Empty leaves them unpinned."""
+    compiles_kernels: bool = True
+    """False for attached engines, whose start is slow for reasons of their own."""
 
 
 async def run_fleet(plan: Plan, on_ready: Callable[[], None]) -> None:
@@ -134,7 +136,7 @@ class _Fleet:
             while awaited := await self._not_yet_ready(session):
                 if (now := time.monotonic()) - reported_at >= _PROGRESS_SECONDS:
                     logger.info("after %.0f s, still waiting for %s", now - started_at, awaited)
-                    if reported_at == started_at:
+                    if reported_at == started_at and self._plan.compiles_kernels:
                         logger.info("the first start compiles the kernels; later ones are quicker")
                     reported_at = now
                 await asyncio.sleep(_TEND_SECONDS)

@@ -34,7 +34,7 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
         preflight.check_names(settings.model)
         settings = settings.model_copy(update={"model": preflight.pin_models(settings.model)})
         has_chat = [preflight.check_model(model) for model in settings.model]
-        for model in settings.model if settings.max_workers else ():
+        for model in settings.model if settings.max_workers and not settings.is_attached else ():
             preflight.download_weights(model)
         plan = make_plan(settings, flag_variables, port, embedded_store)
         welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0], bool(settings.api_keys))

@@ -12,15 +12,13 @@ from pathlib import Path
 
 def find_gpus() -> list[str]:
     """Values for CUDA_VISIBLE_DEVICES, one for each GPU that workers can use."""
-    if _torch_is_cpu_only():
-        return []
-    installed = _ask_driver()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not installed:
-        return installed
-    # CUDA stops reading at the first entry that names no device, such as "" or "-1".
-    entries = (entry.strip() for entry in visible.split(","))
-    return list(itertools.takewhile(lambda entry: entry[:1].isalnum(), entries))
+    # UUIDs, because the driver and CUDA number the devices in different orders.
+    return [] if _torch_is_cpu_only() else _visible_of(_ask_driver("uuid"))
+
+
+def find_gpu_indexes() -> list[str]:
+    """The same for an engine that has its own CUDA. Some releases of vLLM cannot read UUIDs."""
+    return _visible_of(_ask_driver("index"))
 
 
 def assign_gpus(
@@ -69,9 +67,17 @@ def _torch_is_cpu_only() -> bool:
         return True
 
 
-def _ask_driver() -> list[str]:
-    # UUIDs, because the driver and CUDA number the devices in different orders.
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+def _visible_of(installed: list[str]) -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None or not installed:
+        return installed
+    # CUDA stops reading at the first entry that names no device, such as "" or "-1".
+    entries = (entry.strip() for entry in visible.split(","))
+    return list(itertools.takewhile(lambda entry: entry[:1].isalnum(), entries))
+
+
+def _ask_driver(field: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60)
     except (OSError, subprocess.SubprocessError):

@@ -12,6 +12,7 @@ from tokenmill_ops.autoscaler import Policy
 from tokenmill_ops.flags import as_variables
 from tokenmill_ops.store import EmbeddedStore
 from tokenmill_ops.supervisor.child import GRACE_SECONDS, Service, tokenmill_command
+from tokenmill_ops.supervisor.engine_gpus import place_engines, warn_of_fewer_engines
 from tokenmill_ops.supervisor.fleet import Plan
 from tokenmill_ops.supervisor.placement import assign_gpus, find_cores, find_gpus
 from tokenmill_ops.supervisor.pool import WorkerPool
@@ -19,6 +20,7 @@ from tokenmill_ops.supervisor.settings import ServeSettings
 
 _LOOPBACK_FOR_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _CPU_BATCH_GUESS, _GPU_BATCH_GUESS = 32, 256
+_WORKERS_ONLY = ("engine_api_key", "engine_command")  # a command may hold a key too
 
 logger = logging.getLogger(__name__)
 
@@ -29,33 +31,43 @@ def make_plan(
     port: int,
     embedded_store: EmbeddedStore | None,
 ) -> Plan:
-    """Every child gets every flag as a variable, and reads those that it knows."""
+    """Every child gets the flags as variables, and reads those that it knows."""
     redis_url = embedded_store.url if embedded_store else settings.redis_url
     variables = {
         **flag_variables,
         **as_variables({"redis_url": redis_url, "port": port}),
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # everything has been downloaded
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # the children share one terminal
     }
     # As arguments, since a folder's name may hold the comma that separates a variable's values.
     models = [f"--model={model}" for model in settings.model]
     grace = settings.drain_seconds + GRACE_SECONDS
+    # Empty counts as unset, and also hides a value in the supervisor's own environment.
+    public = variables | as_variables(dict.fromkeys(_WORKERS_ONLY, ""))
     services = [
-        Service("the front end", tokenmill_command("api", *models), variables, grace_seconds=grace),
-        Service("the chores", tokenmill_command("chores", *models), variables),
+        Service("the front end", tokenmill_command("api", *models), public, grace_seconds=grace),
+        Service("the chores", tokenmill_command("chores", *models), public),
     ]
+    url = _url(settings.host, port)
+    if settings.is_attached:
+        placements = place_engines(settings)
+        warn_of_fewer_engines(settings, [len(row) for row in placements])
+        # An engine's batch is unknown until it runs, and a high guess starts none in vain.
+        pools = _pools(settings, variables, placements, _GPU_BATCH_GUESS)
+        return Plan(redis_url, embedded_store, services, url, pools, [], compiles_kernels=False)
     gpus = _gpus_by_model(settings)
     cores = [] if gpus or settings.threads else find_cores()
     placements = _gpu_placements(settings, gpus) if gpus else _cpu_placements(settings, len(cores))
     _warn_of_a_lower_maximum(settings, gpus)
-    pools = _pools(settings, variables, placements, bool(gpus))
-    return Plan(redis_url, embedded_store, services, _url(settings.host, port), pools, cores)
+    pools = _pools(settings, variables, placements, _GPU_BATCH_GUESS if gpus else _CPU_BATCH_GUESS)
+    return Plan(redis_url, embedded_store, services, url, pools, cores)
 
 
 def metrics_ports_to_open(settings: ServeSettings) -> list[int]:
     """Without those of the workers for which there is no GPU."""
     if not settings.metrics_port:
         return []
-    counts = [len(row) for row in _gpus_by_model(settings)]
+    rows = place_engines(settings) if settings.is_attached else _gpus_by_model(settings)
+    counts = [len(row) for row in rows]
     return [
         port
         for index in range(len(settings.model))
@@ -73,9 +85,9 @@ def _pools(
     settings: ServeSettings,
     variables: Mapping[str, str],
     placements: list[list[dict[str, str]]],
-    has_gpus: bool,
+    batch_guess: int,
 ) -> list[WorkerPool]:
-    max_batch = settings.max_batch or (_GPU_BATCH_GUESS if has_gpus else _CPU_BATCH_GUESS)
+    max_batch = settings.max_batch or batch_guess
     grace = settings.finish_seconds + GRACE_SECONDS
     pools = []
     for model_index, (model, row) in enumerate(zip(settings.model, placements, strict=True)):

@@ -33,6 +33,9 @@ class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
     """The first worker serves Prometheus metrics on this port, the next on the one above."""
     workers: Annotated[str, AfterValidator(_check_workers)] = "1"
     """Workers for each model: a number, or MIN:MAX to follow the backlog, up to one a GPU."""
+    gpus_per_worker: int | None = Field(None, ge=0)
+    """GPUs for each engine that --engine-command starts. By default, the product of the command's
+    parallel sizes. With 0, every engine sees every GPU."""
     idle_seconds: float = Field(300, ge=0)
     """Drain a worker above the minimum once it has not been needed for this long."""
 
@@ -55,4 +58,19 @@ class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
         for port in filter(None, self.metrics_ports):
             if port > 65535 or port == self.port:
                 raise ValueError(f"--metrics-port: a worker would get port {port}, and cannot")
+        return self
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        """Replaces a worker's check: with --workers 0, --engine is for the front end alone."""
+        if self.max_workers or self.engine_url or self.engine_command:
+            super()._check_engine()  # type: ignore[operator]
+        if self.gpus_per_worker is not None and not self.engine_command:
+            raise ValueError("--gpus-per-worker is for engines that --engine-command starts")
+        if len(self.model) > 1 and self.engine_url:
+            raise ValueError(
+                "one --engine-url cannot serve several models; use --engine-command with {model}"
+            )
+        if len(self.model) > 1 and self.engine_command and "{model}" not in self.engine_command:
+            raise ValueError("with several models, --engine-command must have {model}")
         return self
