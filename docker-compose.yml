@@ -1,6 +1,7 @@
 #   docker compose up                                   # the API at http://127.0.0.1:8000
 #   docker compose up --scale worker=3
 #   docker compose --profile gpu up --scale worker=0
+#   TOKENMILL_ENGINE=vllm docker compose --profile vllm up --scale worker=0
 #   docker compose --profile monitoring up              # Grafana at http://127.0.0.1:3000
 #
 # A variable with no value here takes it from your shell or from .env. See docs/deployment.md.
@@ -19,6 +20,7 @@ x-environment: &environment
 
 x-submitter-environment: &submitter-environment
   <<: *environment
+  TOKENMILL_ENGINE:
   TOKENMILL_FILES_URL:
   TOKENMILL_WEBHOOKS:
   AWS_ACCESS_KEY_ID:
@@ -128,14 +130,73 @@ services:
       target: gpu-worker
       args: [GPU_TORCH_INDEX_URL]
     command: worker --device=cuda --metrics-port=9100
-    networks:
+    networks: &worker-networks
       default: {aliases: [worker]} # the name under which Prometheus finds workers
       store:
-    deploy:
+    deploy: &one-gpu
       resources:
         reservations:
           devices:
             - {driver: nvidia, device_ids: ["${GPU_ID:-0}"], capabilities: [gpu]}
+
+  vllm:
+    image: vllm/vllm-openai:v0.36.0
+    profiles: [vllm]
+    restart: unless-stopped
+    # vLLM cannot read NAME=SOURCE@REVISION, so the script takes it apart.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        source=$${TOKENMILL_MODEL#*=}
+        case $$source in *@*) set -- --revision="$${source#*@}" "$$@" ;; esac
+        exec vllm serve "$${source%%@*}" "$$@"
+      - sh
+    # Not loopback: a worker that shared its network would be cut off whenever vLLM restarts.
+    command: >-
+      --host=0.0.0.0 --port=8000 --enable-prompt-tokens-details --disable-uvicorn-access-log
+      --max-num-seqs=${TOKENMILL_MAX_BATCH:-256}
+      ${TOKENMILL_MAX_MODEL_LEN:+--max-model-len=$TOKENMILL_MAX_MODEL_LEN}
+      ${VLLM_ARGS:-}
+    environment:
+      TOKENMILL_MODEL: ${TOKENMILL_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+      VLLM_API_KEY: ${TOKENMILL_ENGINE_API_KEY:-}
+      HF_TOKEN:
+    networks: [engine]
+    # Not `cache`: it runs as root, and the others could not write beside its files.
+    volumes: ["vllm:/root/.cache"]
+    shm_size: 8gb
+    security_opt: ["no-new-privileges:true"]
+    deploy: *one-gpu
+    healthcheck:
+      # /health still answers while the engine hangs.
+      test:
+        - CMD
+        - python3
+        - -c
+        - import urllib.request as r; r.urlopen("http://127.0.0.1:8000/health_generate")
+      interval: 30s
+      timeout: 25s
+      start_period: 30m
+
+  vllm-worker:
+    <<: *worker
+    profiles: [vllm]
+    build: {context: ., dockerfile: ops/Dockerfile, target: api}
+    command: worker --engine=vllm --engine-url=http://vllm:8000 --metrics-port=9100
+    environment:
+      <<: *environment
+      TOKENMILL_ENGINE_API_KEY:
+      TOKENMILL_MAX_BATCH: ${TOKENMILL_MAX_BATCH:-256}
+      TOKENMILL_KV_CACHE_TOKENS:
+      TOKENMILL_CONTINUE_ACROSS_WEIGHTS:
+    networks:
+      <<: *worker-networks
+      engine:
+    depends_on:
+      redis: {condition: service_healthy}
+      # So that vLLM stops after the worker, which needs it to finish its jobs.
+      vllm: {condition: service_started}
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -160,6 +221,7 @@ services:
 
 networks:
   store: {internal: true}
+  engine: # not internal, since vLLM downloads its model
 
 volumes:
   cache:
@@ -167,3 +229,4 @@ volumes:
   grafana:
   prometheus:
   redis:
+  vllm:

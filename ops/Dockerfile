@@ -1,4 +1,5 @@
-# Three targets: api (which runs the chores too), worker and gpu-worker. From the repository's root:
+# Three targets: api, worker and gpu-worker. The first has no torch, and also runs the chores and the
+# workers that attach to another engine. From the repository's root:
 #
 #   docker build --file ops/Dockerfile --target api --tag tokenmill-api .
 

@@ -19,6 +19,9 @@ resources:
   - worker.yaml
   - autoscaling.yaml
 
+# For vLLM in place of the built-in engine:
+# components: [vllm]
+
 patches:
   - path: pod.yaml
     target:

@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -73,7 +74,9 @@ def compose_containers(**variables):
     return {
         name: Container(
             service.get("image") or service["build"]["target"],
-            service.get("command") or [],
+            # `config` prints a dollar sign as it has to be written: twice.
+            [word.replace("$$", "$") for word in service.get("entrypoint") or []]
+            + (service.get("command") or []),
             service.get("environment", {}),
             [test[1:]] if (test := service.get("healthcheck", {}).get("test")) else [],
         )
@@ -82,24 +85,34 @@ def compose_containers(**variables):
 
 
 @cache
-def read_manifests():
-    words = [*find_tool("kubectl kustomize", trial=["--help"]), ROOT / "ops/kubernetes"]
-    return list(yaml.safe_load_all(subprocess.check_output(words)))
+def read_manifests(vllm):
+    """`vllm` makes the change to kustomization.yaml that the docs describe."""
+    tool = find_tool("kubectl kustomize", trial=["--help"])
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(ROOT / "ops/kubernetes", folder, dirs_exist_ok=True)
+        if vllm:
+            path = Path(folder, "kustomization.yaml")
+            path.write_text(path.read_text().replace("# components:", "components:"))
+        return list(yaml.safe_load_all(subprocess.check_output([*tool, folder])))
 
 
-def manifests_of(*kinds):
-    return {each["metadata"]["name"]: each for each in read_manifests() if each["kind"] in kinds}
+def manifests_of(*kinds, vllm=False):
+    manifests = read_manifests(vllm)
+    return {each["metadata"]["name"]: each for each in manifests if each["kind"] in kinds}
 
 
-def pod_templates():
-    workloads = manifests_of("Deployment", "StatefulSet")
+def pod_templates(vllm=False):
+    workloads = manifests_of("Deployment", "StatefulSet", vllm=vllm)
     return {name: workload["spec"]["template"] for name, workload in workloads.items()}
 
 
-def kubernetes_containers():
-    containers = {}
-    for name, pod in pod_templates().items():
-        [spec] = pod["spec"]["containers"]
+def kubernetes_containers(vllm=False):
+    """A pod's own container goes by the pod's name."""
+    containers, specs = {}, {}
+    for name, pod in pod_templates(vllm).items():
+        [specs[name]] = pod["spec"]["containers"]
+        specs |= {each["name"]: each for each in pod["spec"].get("initContainers", [])}
+    for name, spec in specs.items():
         variables = _variables_of(spec)
         containers[name] = Container(
             re.sub(r"^tokenmill-(.*):.*", r"\1", spec["image"]),
@@ -117,6 +130,8 @@ def _variables_of(spec):
     for entry in spec["env"]:
         if "value" in entry:
             variables[entry["name"]] = _expand(entry["value"], variables)
+        elif key := entry["valueFrom"].get("configMapKeyRef"):
+            variables[entry["name"]] = manifests_of("ConfigMap")[key["name"]]["data"][key["key"]]
         else:
             secret = entry["valueFrom"]["secretKeyRef"]
             variables[entry["name"]] = None if secret.get("optional") else SECRETS[secret["key"]]

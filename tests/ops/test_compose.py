@@ -26,6 +26,8 @@ def test_profiles_hold_all_that_a_laptop_does_not_need():
     assert {name: service.get("profiles") for name, service in services().items()} == {
         **dict.fromkeys(["redis", "api", "chores", "worker"]),
         "gpu-worker": ["gpu"],
+        "vllm": ["vllm"],
+        "vllm-worker": ["vllm"],
         "prometheus": ["monitoring"],
         "grafana": ["monitoring"],
     }
@@ -51,7 +53,7 @@ def test_settings_reach_the_services_that_need_them_and_no_others():
     def holders(value):
         return {name for name, each in containers.items() if value in each.variables.values()}
 
-    assert holders("a/b") == {"api", "chores", "worker", "gpu-worker"}
+    assert holders("a/b") == {"api", "chores", "worker", "gpu-worker", "vllm", "vllm-worker"}
     assert holders("team:key") == {"api"}
 
 
@@ -60,7 +62,7 @@ def test_nothing_keeps_workers_from_scaling(name):
     assert not {"ports", "container_name"} & services()[name].keys()
 
 
-@pytest.mark.parametrize("name", ["worker", "gpu-worker"])
+@pytest.mark.parametrize("name", ["worker", "gpu-worker", "vllm-worker"])
 def test_a_worker_has_time_to_finish(name):
     finish = compose_containers()[name].settings.finish_seconds
     assert seconds_in(services()[name]["stop_grace_period"]) == finish + GRACE_SECONDS
@@ -86,12 +88,13 @@ def test_prometheus_finds_its_rules_and_its_targets():
         for each in job.get("dns_sd_configs", []):
             targets.update(f"{name}:{each['port']}" for name in each["names"])
     containers = compose_containers()
-    [alias] = services()["gpu-worker"]["networks"]["default"]["aliases"]
     assert targets >= {
         f"api:{containers['api'].settings.port}",
         f"worker:{containers['worker'].settings.metrics_port}",
-        f"{alias}:{containers['gpu-worker'].settings.metrics_port}",
     }
+    for name in ("gpu-worker", "vllm-worker"):
+        [alias] = services()[name]["networks"]["default"]["aliases"]
+        assert f"{alias}:{containers[name].settings.metrics_port}" in targets
 
 
 def test_grafana_finds_its_dashboards():

@@ -52,7 +52,13 @@ def image_containers():
     }
 
 
-@pytest.mark.parametrize("read", [image_containers, compose_containers, kubernetes_containers])
+def vllm_pod_containers():
+    return kubernetes_containers(vllm=True)
+
+
+@pytest.mark.parametrize(
+    "read", [image_containers, compose_containers, kubernetes_containers, vllm_pod_containers]
+)
 def test_every_target_flag_and_variable_exists(read):
     containers = [each for each in read().values() if "/" not in each.image]
     assert len(containers) >= 3
@@ -76,6 +82,8 @@ def test_no_image_runs_as_root():
 def test_each_image_has_the_tensor_libraries_that_it_needs_and_no_others():
     heavy = {"torch", "numba", "triton", "transformers"}
     assert not heavy & distributions_in("api")
+    for_sidecars = {"aiohttp", "llguidance", "numpy", "prometheus-client", "uvloop"}
+    assert for_sidecars <= distributions_in("api")
     assert {"torch", "numba", "transformers"} <= distributions_in("worker")
     assert {"torch", "numba", "transformers"} <= distributions_in("gpu-worker")
     assert "triton" in distributions_in("gpu-worker") or sys.platform != "linux"

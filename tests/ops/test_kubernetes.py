@@ -24,9 +24,10 @@ def validate(manifest):
 
 
 def test_every_object_fits_its_schema():
-    built_in = [each for each in read_manifests() if not each["apiVersion"].startswith("keda.sh/")]
-    for manifest in built_in:
-        validate(manifest)
+    changed = [each for each in read_manifests(True) if each not in read_manifests(False)]
+    for manifest in read_manifests(False) + changed:
+        if not manifest["apiVersion"].startswith("keda.sh/"):
+            validate(manifest)
     with pytest.raises(kubernetes_validate.ValidationError):
         validate(manifests_of("Deployment")["api"] | {"spek": {}})
 
@@ -40,10 +41,14 @@ def test_every_selector_finds_the_pods_of_its_own_name():
             assert [pod for pod, labels in pods.items() if wanted <= labels.items()] == [name]
 
 
-def test_every_pod_meets_the_restricted_standard():
-    for pod in pod_templates().values():
-        [container] = pod["spec"]["containers"]
-        context = pod["spec"]["securityContext"] | container["securityContext"]
+@pytest.mark.parametrize("vllm", [False, True])
+def test_every_pod_meets_the_restricted_standard(vllm):
+    contexts = [
+        pod["spec"]["securityContext"] | container["securityContext"]
+        for pod in pod_templates(vllm).values()
+        for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+    ]
+    for context in contexts:
         assert context["runAsNonRoot"] and context["runAsUser"] > 0
         assert context["allowPrivilegeEscalation"] is False
         assert context["capabilities"] == {"drop": ["ALL"]}
@@ -85,8 +90,9 @@ def test_no_secret_is_committed_and_the_docs_say_how_to_make_it():
     assert all(f"--from-literal={key}=" in page for key in SECRETS)
 
 
-def test_the_images_are_of_this_release():
-    for deployment in manifests_of("Deployment").values():
+@pytest.mark.parametrize("vllm", [False, True])
+def test_the_images_are_of_this_release(vllm):
+    for deployment in manifests_of("Deployment", vllm=vllm).values():
         [container] = deployment["spec"]["template"]["spec"]["containers"]
         assert container["image"].endswith(f":{__version__}")
 
