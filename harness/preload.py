@@ -9,6 +9,8 @@ from numba.core.registry import cpu_target
 import harness.scripted
 import tokenmill_api.chores.main
 import tokenmill_api.main
+import tokenmill_worker.attached.connection
+import tokenmill_worker.engine.build
 import tokenmill_worker.kernels.cpu.forward
 import tokenmill_worker.kernels.cpu.sampling
 import tokenmill_worker.main

@@ -77,10 +77,11 @@ def run_worker(
     """
     from harness.scripted import ScriptedModel
     from tokenmill_worker import main
-    from tokenmill_worker.engine.build import build_engine
+    from tokenmill_worker.engine import build
     from tokenmill_worker.loading.loader import load_model
 
     models: list[Any] = []
+    build_engine = build.build_engine
 
     def load(card: ModelCard, **options: Any) -> Any:
         if step_seconds is None:
@@ -97,7 +98,7 @@ def run_worker(
         type(models[0]).forward = _fall_off_the_bus
         return engine
 
-    with patch.object(main, "build_engine", build_and_break if is_broken else build_engine):
+    with patch.object(build, "build_engine", build_and_break if is_broken else build_engine):
         main.run(settings, load)
 
 

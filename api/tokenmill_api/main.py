@@ -33,7 +33,12 @@ def run(settings: ApiSettings) -> None:
     with bind(settings.host, settings.port) as listener:
         _check_exposure(listener, settings)
         check_store(settings.redis_url)
-        models = open_models(settings.model, settings.logits_processor, settings.max_model_len)
+        models = open_models(
+            settings.model,
+            settings.logits_processor,
+            settings.max_model_len,
+            engine=settings.engine,
+        )
         config = uvicorn.Config(
             create_app(settings, models),
             loop="uvloop",

@@ -4,7 +4,6 @@ import asyncio
 import os
 import platform
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
@@ -13,6 +12,7 @@ from redis.exceptions import RedisError
 
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import StartupError
+from tokenmill.findings import Finding as Finding
 from tokenmill_worker.engine.build import Device, choose_device
 from tokenmill_worker.loading.gpu import compute_dtype
 from tokenmill_worker.model.architecture import read_architecture
@@ -21,16 +21,6 @@ from tokenmill_worker.sampling.sampler import tuned_kernels
 from tokenmill_worker.selfcheck.comparison import Comparison, summary
 from tokenmill_worker.selfcheck.forward import Probe
 from tokenmill_worker.selfcheck.sampling import compare_sampler
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    subject: str
-    verdict: Literal["ok", "warning", "FAILED"]
-    detail: str
-
-    def __str__(self) -> str:
-        return f"{self.subject:<17} {self.verdict:<8} {self.detail}"
 
 
 def examine(wanted: Literal["auto", "cpu", "cuda"], redis_url: str) -> Iterator[Finding]:

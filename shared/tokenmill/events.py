@@ -55,6 +55,8 @@ class Finished(msgspec.Struct, frozen=True, array_like=True, tag="f"):
     reason: FinishReason
     stop: str | int | None = None
     """The stop string or the entry of `stop_token_ids` that matched."""
+    cached_tokens: int = 0
+    """Of its prompt, from an engine that says so only at the end. Counted as `Prefilled`'s are."""
 
 
 class Ended(msgspec.Struct, frozen=True, array_like=True, tag="e"):

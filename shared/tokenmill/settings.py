@@ -152,7 +152,7 @@ class EngineSettings(BaseSettings):
         None, repr=False
     )
     """Start the engine with this command, in place of --engine-url. {port} stands for a free
-    port, and {model} for the SOURCE of --model."""
+    port, and {model} and {revision} for those parts of --model."""
     engine_api_key: Annotated[str, AfterValidator(_check_engine_key)] | None = Field(
         None, repr=False
     )

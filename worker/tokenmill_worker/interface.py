@@ -1,8 +1,9 @@
 """What the worker's loop asks of an engine."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 from tokenmill.events import Event
 from tokenmill.jobs import Job
@@ -18,6 +19,8 @@ class Capacity:
     """A choice ends with `length` once it and its prompt have this many tokens."""
     plugins: tuple[str, ...] | None = None
     """The logits processors that it has, by the names that requests use. None does not say."""
+    refusals: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What it cannot honour, as `tokenmill.engines` names it."""
 
     @property
     def max_model_len(self) -> int:
@@ -67,4 +70,18 @@ class Engine(Protocol):
 
         After its `Ended` a job is forgotten. An exception means that the engine is unusable.
         """
+        ...
+
+
+@runtime_checkable
+class RemoteEngine(Engine, Protocol):
+    """One that computes in another process. Its `step` only waits, briefly, for what that sends."""
+
+    @property
+    def lost(self) -> Future[str]:
+        """Is given the cause once that process has died or hung. No token follows."""
+        ...
+
+    def interrupt(self) -> None:
+        """Makes the step under way, or the next, return at once. Any thread may call it."""
         ...

@@ -47,7 +47,11 @@ def run(settings: ChoresSettings) -> None:
     storage = Storage(settings.files_location)
     storage.check()
     models = open_models(
-        settings.model, settings.logits_processor, settings.max_model_len, _LARGEST_WORKER_SECONDS
+        settings.model,
+        settings.logits_processor,
+        settings.max_model_len,
+        _LARGEST_WORKER_SECONDS,
+        settings.engine,
     )
     gc.freeze()
     asyncio.run(_serve(settings, models, storage, connection, destinations))

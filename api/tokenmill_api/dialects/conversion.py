@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.engines import uses_of
 from tokenmill.errors import RequestError
 from tokenmill.params import SamplingParams
 from tokenmill.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ def convert(asked: Generation, model: ServedModel) -> Prepared:
     _check_fleet_holds(encoded, asked, model)
     max_tokens = _max_tokens(asked, encoded, model.card.context_length)
     params = _sampling_params(sampling, max_tokens, grammar, model)
+    model.fleet_refusals.check(uses_of(params, asked.cache_salt))
     check_repeats(sampling.n, sum(map(len, encoded)) * asked.repeats_per_prompt_token)
     return Prepared(encoded, params, asked.cache_salt, msgspec.json.encode(view))
 
@@ -122,6 +124,7 @@ def _sampling_params(
     return SamplingParams(
         max_tokens=max_tokens,
         seed=secrets.randbits(64) if stated.seed is None else stated.seed % 2**64,
+        is_seeded=stated.seed is not None,
         n=stated.n,
         **_filters(stated, model),
         presence_penalty=stated.presence_penalty,

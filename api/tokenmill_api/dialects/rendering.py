@@ -73,7 +73,10 @@ class Renderer(ABC):
                 self._name_weights(event.weights)
             self._num_cached_tokens += event.cached_tokens
             return self._prefilled(event)
-        return self._finished(event) if isinstance(event, Finished) else self._ended(event)
+        if isinstance(event, Finished):
+            self._num_cached_tokens += event.cached_tokens
+            return self._finished(event)
+        return self._ended(event)
 
     def usage(self) -> Usage:
         """For what was fed so far. Each dialect spells it in its own way."""

@@ -6,7 +6,13 @@ from tokenmill.jobs import Status
 
 _STATUS_OF_ENDING = {Status.FAILED: 500, Status.CANCELLED: 409, Status.EXPIRED: 504}
 # These cannot always be known when the request is accepted.
-_FAULTS_OF_THE_REQUEST = ("no_token_allowed", "grammar_failed", "context_length_exceeded")
+_FAULTS_OF_THE_REQUEST = (
+    "no_token_allowed",
+    "grammar_failed",
+    "context_length_exceeded",
+    "unsupported_parameter",
+    "engine_refused",
+)
 
 
 def ending_error(ending: Ended) -> RequestError:

@@ -44,13 +44,16 @@ class Pool:
         return LogReader(self._store, self.id, job_id)
 
     async def state(self) -> PoolState:
-        """Also brings the model's `fleet_context` up to date."""
+        """Also brings the model's `fleet_context` and `fleet_refusals` up to date."""
         self._read_at = time.monotonic()
         state = self._last_state = await read_pool(self._store, self.id)
-        lengths = (worker.max_model_len for worker in state.workers if self._takes_jobs(worker))
-        # Just after an outage, the largest worker may only be the last to reconnect.
+        # Just after an outage, the ablest worker may only be the last to reconnect.
+        workers = list(filter(self._takes_jobs, state.workers)) if self._store.settled else []
         self.model.fleet_context.observe(
-            max(lengths, default=None) if self._store.settled else None
+            max((each.max_model_len for each in workers), default=None)
+        )
+        self.model.fleet_refusals.observe(
+            each.abilities.refusals if each.abilities else {} for each in workers
         )
         return state
 

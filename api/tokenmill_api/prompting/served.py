@@ -9,6 +9,7 @@ from tokenmill.errors import RequestError, StartupError
 from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin, load_plugins
 from tokenmill_api.prompting.fleet_context import FleetContext
+from tokenmill_api.prompting.fleet_refusals import FleetRefusals
 from tokenmill_api.prompting.prompts import PromptEncoder
 from tokenmill_api.prompting.templates import ChatTemplate, TemplateError, load_templates
 
@@ -19,11 +20,16 @@ class ServedModel:
     """Safe to share between threads."""
 
     def __init__(
-        self, card: ModelCard, plugins: Mapping[str, Plugin], memory_seconds: float = 0.0
+        self,
+        card: ModelCard,
+        plugins: Mapping[str, Plugin],
+        memory_seconds: float = 0.0,
+        engine: str = "builtin",
     ) -> None:
-        """`memory_seconds` is for its `FleetContext`."""
+        """The last two are for what it knows of its fleet."""
         self.card = card
         self.fleet_context = FleetContext(card.context_length, memory_seconds)
+        self.fleet_refusals = FleetRefusals(engine, memory_seconds)
         self.plugins = plugins
         self.grammars = GrammarChecker(card)
         # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
@@ -58,12 +64,13 @@ def open_models(
     logits_processors: Sequence[str],
     max_model_len: int | None = None,
     memory_seconds: float = 0.0,
+    engine: str = "builtin",
 ) -> list[ServedModel]:
     plugins = load_plugins(logits_processors)
     cards = [open_model(name).with_context_at_most(max_model_len) for name in names]
     if len({card.pool for card in cards}) < len(cards):
         raise StartupError("--model names the same model twice")
-    return [ServedModel(card, plugins, memory_seconds) for card in cards]
+    return [ServedModel(card, plugins, memory_seconds, engine) for card in cards]
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

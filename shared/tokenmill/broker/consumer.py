@@ -147,11 +147,13 @@ class Consumer:
         leaving: bool = False,
         draining: bool = False,
         finishing: bool = False,
+        lost: bool = False,
     ) -> ExchangeResult:
         """Renews all of this worker's leases. `room` has an entry for each lane.
 
         With `reconcile`, its jobs that are missing from `writes` go back to the queue. With
-        `leaving`, all of them do. Neither costs a job an attempt.
+        `leaving`, all of them do. Neither costs a job an attempt, unless the worker leaves as
+        `lost`, which is the same as if its leases had run out.
 
         A worker that is `draining` keeps and claims only the jobs that the others cannot continue
         for their weights, and is out of the fleet once it has none. It says that it is
@@ -173,6 +175,7 @@ class Consumer:
             "report": msgspec.json.encode(report).decode() if report else "",
             "reconcile": reconcile,
             "leaving": leaving,
+            "lost": lost,
             "draining": draining,
             "finishing": finishing,
             "reap": self._store.settled,

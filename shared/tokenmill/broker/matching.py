@@ -2,11 +2,11 @@
 
 Waiting jobs with the same needs share a line, whose name is their affinity:
 
-    <fingerprint>[+<weights>][;<feature>]...[;context=<tokens>][;not=<worker>]...
+    <fingerprint>[+<weights>][;<feature>]...[;uses=<use>]...[;context=<tokens>][;not=<worker>]...
 
 The weights are the last that wrote to the job's log. A feature is `plugin=<name>` or
-`format=<version>`. `context` is set by a worker that is too small for the job, and `not` by one
-that had a fault in it.
+`format=<version>`. `uses` is set by a worker whose engine refuses that, `context` by one that is
+too small for the job, and `not` by one that had a fault in it.
 
 A worker of release 1 looks only at the lines that have no `;`. It knows a model by its exact
 fingerprint, so that is the one in a line's name, and the `lines` key has the other.
@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from tokenmill.engines import uses_of
 from tokenmill.jobs import FORMAT_VERSION, Job
 
 _ANY_PLUGIN = "plugin=*"
@@ -29,10 +30,13 @@ class Abilities(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     features: tuple[str, ...] = ()
     continues_across_weights: bool = False
+    refusals: dict[str, str] = {}
+    """The message for each use that its engine cannot honour."""
 
     def lacks(self, job: Job) -> list[str]:
-        """The job's features that the worker does not have."""
-        return [
+        """The job's features that the worker does not have, and the uses that it refuses."""
+        uses = uses_of(job.params, job.cache_salt) if self.refusals else ()
+        return [f"uses={use}" for use in uses if use in self.refusals] + [
             feature
             for feature in features_needed(job)
             if feature not in self.features

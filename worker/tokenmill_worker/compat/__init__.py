@@ -29,6 +29,7 @@ OLD_NAMES = {
     "packing": "scheduling.packing",
     "progress": "engine.choices",
     "report": "serving.report",
+    "sampling.entries:BadWords": "sampling.bad_words:BadWords",
     "sampling.processors:ArgumentsT": "tokenmill.plugins:ArgumentsT",
     "sampling.processors:Processor": "tokenmill.plugins:Processor",
     "sampling.processors:Row": "tokenmill.plugins:Row",

@@ -1,15 +1,15 @@
 """How far a job has come: what its log already holds, and which of its choices start next."""
 
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tokenmill.events import Event, Finished, Logprobs, Prefilled, Token
+from tokenmill.events import Logprobs
 from tokenmill.jobs import Job
 from tokenmill_worker.sampling.interface import Slot
 from tokenmill_worker.scheduling.sequence import Group, Sequence
 from tokenmill_worker.speculation.propose import NgramProposer
 from tokenmill_worker.text.output import Output, OutputRules
+from tokenmill_worker.text.replay import JobOutputs
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +28,7 @@ class Choice:
     closed: bool = False
 
 
-class Progress:
+class Progress(JobOutputs):
     """Starts choices a window at a time, so a job costs no more than a batch of them.
 
     One choice of each prompt leads. The others follow once the prompt is in the prefix cache.
@@ -37,16 +37,10 @@ class Progress:
     def __init__(
         self, job: Job, group: Group, rules: OutputRules, *, context_length: int, window: int
     ) -> None:
-        self.job = job
+        super().__init__(job, rules, context_length)
         self.group = group
         self.started: dict[int, Choice] = {}
-        self.prefilled: set[int] = set()
-        """The prompts whose `Prefilled` is in the log."""
-        self._rules = rules
-        self._context_length = context_length
         self._window = window
-        self._replayed: dict[int, Output] = {}
-        self._finished_before: set[int] = set()
         self._next_prompt = 0
         self._followers: dict[int, list[int]] = {}  # by the index of the choice that they wait for
         self._num_followers = 0
@@ -59,28 +53,6 @@ class Progress:
             return 0
         return len(next(iter(self.started.values())).sequence.token_ids)
 
-    def replay(self, log: Iterable[Event]) -> list[Finished]:
-        """Catches up with a log, and returns the endings that it lacks for the tokens it has."""
-        for event in log:
-            if isinstance(event, Prefilled):
-                self.prefilled.add(event.prompt)
-            elif isinstance(event, Token):
-                output = self._replayed[event.choice] = self.take_output(event.choice)
-                output.push(event.token_id)
-            elif isinstance(event, Finished):
-                self._replayed.pop(event.choice, None)
-                self._finished_before.add(event.choice)
-        missing = [output.finished for output in self._replayed.values() if output.finished]
-        self._finished_before.update(finished.choice for finished in missing)
-        return missing
-
-    def take_output(self, index: int) -> Output:
-        """A choice's output as far as the log took it."""
-        if output := self._replayed.pop(index, None):
-            return output
-        room = self._context_length - len(self.job.prompts[index // self.job.params.n])
-        return Output(self._rules, index, min(self.job.params.max_tokens, room))
-
     def next_choice(self) -> tuple[int, bool] | None:
         """The index of a choice to start now, and whether it leads."""
         if self._startable:
@@ -91,7 +63,7 @@ class Progress:
                 break
             indexes = range(self._next_prompt * n, (self._next_prompt + 1) * n)
             self._next_prompt += 1
-            if unfinished := [index for index in indexes if index not in self._finished_before]:
+            if unfinished := [index for index in indexes if index not in self.finished_before]:
                 self._followers[unfinished[0]] = unfinished[1:]
                 self._num_followers += len(unfinished) - 1
                 return unfinished[0], True

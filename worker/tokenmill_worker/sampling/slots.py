@@ -13,7 +13,8 @@ from tokenmill.params import GREEDY_TEMPERATURE, SamplingParams
 from tokenmill_worker.kernels import sampling as layout
 from tokenmill_worker.kernels.sampling import NONE, SlotTable, Words
 from tokenmill_worker.sampling.allowance import Allowance
-from tokenmill_worker.sampling.entries import BadWords, Entries
+from tokenmill_worker.sampling.bad_words import BadWords
+from tokenmill_worker.sampling.entries import Entries
 from tokenmill_worker.sampling.interface import RowFailure
 from tokenmill_worker.sampling.processors import History
 from tokenmill_worker.sampling.structured import Constraint

@@ -14,10 +14,10 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import GrammarError
-from tokenmill_worker.kernels.sampling import Words
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -79,33 +79,45 @@ class Constraint:
 
         Any thread but the compute thread passes the job's `private` grammar.
         """
-        if self.is_prepared:
-            return True
-        deadline = time.monotonic() + seconds
-        try:
-            matcher = self._matcher_for(private)
-        except Exception as error:
-            self._error = str(error)
-            return True
-        consume = private.consume if private else type(matcher).consume_token
-        while self._num_consumed < len(self._token_ids):
-            consume(matcher, self._token_ids[self._num_consumed])
-            self._num_consumed += 1
-            if time.monotonic() > deadline and self._num_consumed < len(self._token_ids):
-                return False
-        self._bits = matcher.compute_bitmask()
-        if matcher.is_error():
-            from tokenmill.grammar import readable_cause
+        if not self.is_prepared and (matcher := self._catch_up(seconds, private)):
+            self._bits = matcher.compute_bitmask()
+            if matcher.is_error():
+                from tokenmill.grammar import readable_cause
 
-            self._error = readable_cause(matcher.get_error())
-        return True
+                self._error = readable_cause(matcher.get_error())
+        return self.is_prepared
 
-    def mask(self, num_words: int) -> Words:
+    def accepts(self, token_id: int, seconds: float) -> bool | None:
+        """Checks one token, which costs far less than a mask. None if the time is up first.
+
+        After False, only `mask` tells a token that is illegal from a grammar that has failed.
+        """
+        if matcher := self._catch_up(seconds, None):
+            return matcher.validate_tokens([token_id]) == 1
+        return False if self._error else None
+
+    def mask(self, num_words: int) -> NDArray[np.int32]:
         """The tokens that may come next. After the text has ended, these are the EOS tokens."""
         self.prepare()
         if self._bits is None or self._error is not None:
             raise GrammarError(self._error)
         return np.frombuffer(self._bits, np.int32, num_words)
+
+    def _catch_up(self, seconds: float, private: PrivateGrammar | None) -> LLMatcher | None:
+        """The matcher at the end of the output. None if the time is up, or there is an error."""
+        deadline = time.monotonic() + seconds
+        try:
+            matcher = self._matcher_for(private)
+        except Exception as error:
+            self._error = str(error)
+            return None
+        consume = private.consume if private else type(matcher).consume_token
+        while self._num_consumed < len(self._token_ids):
+            consume(matcher, self._token_ids[self._num_consumed])
+            self._num_consumed += 1
+            if time.monotonic() > deadline and self._num_consumed < len(self._token_ids):
+                return None
+        return matcher
 
     def _matcher_for(self, private: PrivateGrammar | None) -> LLMatcher:
         if private and not self._is_private:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Status
-from tokenmill_worker.interface import Engine
+from tokenmill_worker.interface import Engine, RemoteEngine
 from tokenmill_worker.serving.leases import JobLease
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class EngineLoop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._leases: dict[str, JobLease] = {}
         self._is_stopped = False
+        self._interrupt = engine.interrupt if isinstance(engine, RemoteEngine) else lambda: None
 
     @property
     def busy_seconds(self) -> float:
@@ -40,15 +41,16 @@ class EngineLoop:
 
     def between_steps(self, call: Callable[[], None]) -> None:
         self._commands.put(call)
+        self._interrupt()
 
     def change(
         self, abort: Sequence[JobLease], add: Sequence[tuple[JobLease, list[Event]]]
     ) -> None:
         """Each added lease comes with its job's log so far."""
-        self._commands.put(partial(self._change, abort, add))
+        self.between_steps(partial(self._change, abort, add))
 
     def stop(self) -> None:
-        self._commands.put(self._stop)
+        self.between_steps(self._stop)
 
     def run(self) -> None:
         """Returns after `stop`. An exception means that the engine is unusable."""

@@ -53,6 +53,7 @@ class Exchanger:
         self._next_heartbeat = -math.inf
         self._finish_seconds = finish_seconds
         self._is_leaving = self._is_finishing = self._is_hurried = self._has_left = False
+        self._is_lost = False
 
     @property
     def sickness(self) -> str | None:
@@ -83,6 +84,11 @@ class Exchanger:
         self._is_leaving = True
         self._is_hurried |= at_once
         self._wanted.set()
+
+    def on_engine_lost(self) -> None:
+        """Leaves at once. Its jobs fare as if the worker had died, since one may be the cause."""
+        self._is_lost = True
+        self.leave(at_once=True)
 
     async def run(self) -> None:
         health = self._held_jobs.health
@@ -154,7 +160,7 @@ class Exchanger:
             async with asyncio.timeout(_HAND_BACK_SECONDS):
                 while True:
                     with suppress(StoreUnavailable):
-                        await self._consumer.exchange(writes, [], leaving=True)
+                        await self._consumer.exchange(writes, [], leaving=True, lost=self._is_lost)
                         logger.info(_HANDED_BACK, count)
                         return
                     await asyncio.sleep(_RETRY_SECONDS)

@@ -46,6 +46,7 @@ class Reporter:
                 max_model_len=min(engine.capacity.max_model_len, card.context_length),
                 features=features_offered(engine.capacity.plugins),
                 continues_across_weights=continues_across_weights,
+                refusals=dict(engine.capacity.refusals),
             ),
         )
         self._tokens_per_second = 0.0

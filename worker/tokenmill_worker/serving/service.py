@@ -17,7 +17,7 @@ from tokenmill.broker.consumer import Consumer, Room
 from tokenmill.broker.fleet import read_status
 from tokenmill.broker.store import Store
 from tokenmill.broker.subscriber import Subscriber
-from tokenmill_worker.interface import Engine
+from tokenmill_worker.interface import Engine, RemoteEngine
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.exchange import Exchanger
 from tokenmill_worker.serving.observer import Observer
@@ -54,9 +54,10 @@ class WorkerService:
         self._summary_seconds = summary_seconds
         self._finish_seconds = finish_seconds
         self._engine_has_stopped = threading.Event()
+        self.was_told_to_stop = False
 
     def run(self) -> None:
-        """Serves until SIGTERM or SIGINT. Call it on the main thread.
+        """Serves until SIGTERM or SIGINT, or a remote engine's loss. Call it on the main thread.
 
         If the engine breaks or hangs, the process exits without handing its jobs back. The leases
         then run out, which is what counts an attempt against a job that kills its workers. A sick
@@ -105,7 +106,8 @@ class WorkerService:
             subscriber.add(consumer.wake_channel, exchanger)
             duties = (
                 subscriber.run(),
-                _obey(signals, exchanger),
+                self._obey(signals, exchanger),
+                self._leave_if_lost(exchanger),
                 self._watch_engine(),
                 self._observe(store),
             )
@@ -147,15 +149,20 @@ class WorkerService:
         logger.error("a step has hung for %g s (--stall-seconds); exiting", self._stall_seconds)
         _exit_now(1)
 
+    async def _leave_if_lost(self, exchanger: Exchanger) -> None:
+        if isinstance(engine := self._engine_loop.engine, RemoteEngine):
+            await asyncio.shield(asyncio.wrap_future(engine.lost))
+            exchanger.on_engine_lost()
 
-async def _obey(signals: socket.socket, exchanger: Exchanger) -> None:
-    """A second Ctrl-C does not wait for jobs to finish. A platform may well repeat its SIGTERM."""
-    loop = asyncio.get_running_loop()
-    await loop.sock_recv(signals, 1)
-    exchanger.leave()
-    while (await loop.sock_recv(signals, 1))[0] != signal.SIGINT:
-        pass
-    exchanger.leave(at_once=True)
+    async def _obey(self, signals: socket.socket, exchanger: Exchanger) -> None:
+        """A second Ctrl-C does not wait for jobs to finish. A platform may repeat its SIGTERM."""
+        loop = asyncio.get_running_loop()
+        await loop.sock_recv(signals, 1)
+        self.was_told_to_stop = True
+        exchanger.leave()
+        while (await loop.sock_recv(signals, 1))[0] != signal.SIGINT:
+            pass
+        exchanger.leave(at_once=True)
 
 
 @contextmanager

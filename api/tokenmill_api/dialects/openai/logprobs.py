@@ -60,7 +60,7 @@ class LogprobWriter:
             if top_id != token_id
         ]
         return {
-            str(id_): {"logprob": value, "rank": rank, "decoded_token": self.name(id_)}
+            str(id_): {"logprob": value, "rank": rank or None, "decoded_token": self.name(id_)}
             for id_, value, rank in ranked
         }
 

@@ -115,7 +115,7 @@ for _, each in ipairs(request.writes) do
 end
 
 if request.leaving then
-  remove_worker(worker, hand_back)
+  remove_worker(worker, request.lost and recover or hand_back)
   return {gone, {}, 0, 1}
 end
 if reconcile then

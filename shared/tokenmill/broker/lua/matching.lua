@@ -4,12 +4,14 @@ local function parse_needs(affinity, fingerprint)
   local model, terms = string.match(affinity, '^([^;]*)(.*)$')
   local needs = {affinity = affinity, is_plain = terms == '', fingerprint = fingerprint,
     exact_fingerprint = string.match(model, '^[^+]*'), weights = string.match(model, '%+(.*)'),
-    features = {}, context = 0, avoided = {}}
+    features = {}, uses = {}, context = 0, avoided = {}}
   for term, name, value in string.gmatch(terms, ';(([^=]*)=([^;]*))') do
     if name == 'context' then
       needs.context = tonumber(value)
     elseif name == 'not' then
       needs.avoided[value] = true
+    elseif name == 'uses' then
+      needs.uses[#needs.uses + 1] = value
     else
       needs.features[#needs.features + 1] = term
     end
@@ -47,7 +49,8 @@ local function profile_of(report)
   return {id = report.id, stays = not report.is_draining, is_release_1 = is_release_1,
     exact_fingerprint = report.fingerprint, fingerprint = abilities.fingerprint,
     weights = report.weights, continues_across_weights = abilities.continues_across_weights,
-    features = features, max_model_len = abilities.max_model_len,
+    features = features, refusals = abilities.refusals or {},
+    max_model_len = abilities.max_model_len,
     lease_seconds = tonumber(report.lease_seconds)}
 end
 
@@ -76,7 +79,7 @@ local function find_worker(test)
   end
 end
 
--- The first thing that keeps a worker from running a job, and which feature if it is one.
+-- The first thing that keeps a worker from running a job, and which feature or refusal.
 local function lack(worker, needs)
   if worker.exact_fingerprint ~= needs.exact_fingerprint
       and not (worker.fingerprint and worker.fingerprint == needs.fingerprint) then
@@ -84,6 +87,9 @@ local function lack(worker, needs)
   end
   if needs.weights and needs.weights ~= worker.weights and not worker.continues_across_weights then
     return 'weights'
+  end
+  for _, use in ipairs(needs.uses) do
+    if worker.refusals[use] then return 'use', worker.refusals[use] end
   end
   for _, feature in ipairs(needs.features) do
     local any = string.match(feature, '^[^=]*') .. '=*'

@@ -4,7 +4,7 @@
 local SHORT_PATIENCE_MS, LONG_PATIENCE_MS = 45 * 1000, 10 * 60 * 1000
 local MOST_TENANTS = 256
 -- How near to running a job a worker is that lacks only this.
-local NEARNESS = {model = 1, weights = 2, feature = 3, context = 4, release = 5}
+local NEARNESS = {model = 1, weights = 2, use = 3, feature = 4, context = 5, release = 6}
 
 -- What the nearest worker lacks. Nothing if no worker stays, as the next may be the right one.
 local function what_is_lacked(needs)
@@ -27,6 +27,8 @@ local function explain(needs, lacked, feature)
   elseif lacked == 'weights' then
     return {code = 'model_changed',
       message = 'No live worker has the weights that began this job, fp_' .. needs.weights .. '.'}
+  elseif lacked == 'use' then
+    return {code = 'unsupported_parameter', message = feature}
   elseif plugin then
     return {code = 'processor_missing',
       message = 'No live worker offers the logits processor ' .. plugin .. '.'}
@@ -43,6 +45,10 @@ end
 -- that only lacks a rightly equipped worker waits until its deadline, unless its client waits too.
 local function patience_ms(needs, lane, lacked)
   local has_begun, has_other_model = needs.weights, lacked == 'model' or lacked == 'weights'
+  -- A front end that had seen these workers would have refused the request.
+  if lacked == 'use' and not has_begun then
+    return lane == 'interactive' and 0 or LONG_PATIENCE_MS
+  end
   if has_other_model and has_begun then return SHORT_PATIENCE_MS end
   if has_other_model or lacked == 'context' and not has_begun then
     return lane == 'background' and LONG_PATIENCE_MS or SHORT_PATIENCE_MS

@@ -169,7 +169,7 @@ class LlamaCpp(Adapter):
         logprobs = _logprobs(reply, call)
         if call.logprobs is not None and not logprobs:
             logprobs = [await self._look_up(call, reply.tokens[0])]
-        return Chunk(reply.tokens, logprobs, reply.timings and reply.timings.cache_n)
+        return Chunk(reply.tokens, logprobs, reply.timings.cache_n if reply.timings else None)
 
     async def _look_up(self, call: Call, token_id: int) -> Logprobs:
         """Part of a character has no logprobs, but is among the alternatives to a whole one."""

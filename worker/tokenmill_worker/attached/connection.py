@@ -1,0 +1,209 @@
+"""Brings an attached engine up: waits for the server, checks it, and sizes the worker to it."""
+
+import asyncio
+import hashlib
+import logging
+import re
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import uvloop
+
+from tokenmill.catalog import ModelCard, open_model, split_model
+from tokenmill.engines import refusals_of
+from tokenmill.errors import StartupError
+from tokenmill.findings import Finding
+from tokenmill.settings import EngineSettings, WorkerSettings
+from tokenmill_worker.attached.adapter import Adapter, Description
+from tokenmill_worker.attached.adapters.registry import ADAPTERS
+from tokenmill_worker.attached.client import EngineClient, EngineError
+from tokenmill_worker.attached.contract import Contract
+from tokenmill_worker.attached.engine import AttachedEngine
+from tokenmill_worker.attached.monitor import Monitor
+from tokenmill_worker.attached.process import EngineProcess
+from tokenmill_worker.interface import Capacity
+from tokenmill_worker.sampling.structured import GrammarCompiler
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 10.0
+_PROGRESS_SECONDS = 30.0
+_DEFAULT_SEQUENCES = 256
+_CAUSE = re.compile(r"error|fail|fatal|cannot|invalid|out of memory", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Examination:
+    model: str
+    """As the engine names it."""
+    description: Description
+    findings: list[Finding]
+    lacks: dict[str, str]
+
+    @property
+    def weights(self) -> str:
+        """The engine's weights are out of reach, so their name stands for them, less its folder."""
+        return hashlib.sha256(self.model.rstrip("/").rpartition("/")[2].encode()).hexdigest()[:16]
+
+
+class Connection:
+    """Its methods block, while their work is done on the engine's event loop."""
+
+    def __init__(
+        self, settings: EngineSettings, card: ModelCard, process: EngineProcess | None
+    ) -> None:
+        self._settings = settings
+        self._card = card
+        self._process = process
+        self._url = process.url if process else settings.engine_url or ""
+        self.name = f"{settings.engine} at {self._url}"
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
+        self._thread.start()
+        self._adapter = self._run(self._make_adapter())
+
+    def close(self) -> None:
+        self._run(self._hang_up())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def examine(self, wait_seconds: float, check_seconds: float) -> Examination:
+        """Raises StartupError if the engine does not come, or is not of its kind."""
+        return self._run(self._examine(wait_seconds, check_seconds))
+
+    def attach(
+        self, found: Examination, settings: WorkerSettings, grammars: GrammarCompiler
+    ) -> AttachedEngine:
+        async def attach() -> AttachedEngine:
+            limits = {
+                "silence_seconds": settings.lease_seconds,
+                "stall_seconds": settings.stall_seconds,
+            }
+            monitor = Monitor(self._adapter, found.model, **limits)
+            capacity = _capacity(found, settings, self._card)
+            return AttachedEngine(self._adapter, monitor, self._card, grammars, capacity)
+
+        if self._process:
+            self._process.is_quiet = True
+        return self._run(attach())
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _make_adapter(self) -> Adapter:
+        client = EngineClient(self._url, self._settings.engine_api_key)
+        return ADAPTERS[self._settings.engine](client, self._card.tokenizer)
+
+    async def _hang_up(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._adapter.client.close()
+
+    async def _examine(self, wait_seconds: float, check_seconds: float) -> Examination:
+        model, description = await self._wait(wait_seconds)
+        context_length = description.context_length or self._card.context_length
+        contract = Contract(self._adapter, self._card, context_length, check_seconds)
+        summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
+        findings = [Finding("engine", "ok", summary), *await contract.check()]
+        return Examination(model, description, findings, contract.lacks)
+
+    async def _wait(self, seconds: float) -> tuple[str, Description]:
+        began = logged_at = time.monotonic()
+        is_first = True
+        while True:
+            try:
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    return await self._adapter.identify(), await self._adapter.describe()
+            except EngineError as error:
+                self._give_up_if_hopeless(error)
+                cause = str(error)
+            except TimeoutError:
+                cause = "it does not answer"
+            if self._process and self._process.has_ended:
+                raise StartupError(f"the engine did not start: {last_words(self._process.stop())}")
+            if (now := time.monotonic()) - began >= seconds:
+                limit = f" after {seconds:g} s (--engine-start-seconds)" if seconds else ""
+                raise StartupError(f"{self.name} is not ready{limit}: {cause}")
+            if is_first or now - logged_at >= _PROGRESS_SECONDS:
+                logger.info("waiting for %s: %s", self.name, cause)
+                is_first, logged_at = False, now
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _give_up_if_hopeless(self, error: EngineError) -> None:
+        if error.status in (401, 403):
+            key = "refuses the key in" if self._settings.engine_api_key else "needs a key in"
+            raise StartupError(f"{self.name} {key} TOKENMILL_ENGINE_API_KEY")
+        if error.status and error.status < 500 and error.status != 429:
+            raise StartupError(f"{self._url} does not answer as {self._settings.engine}: {error}")
+
+
+def examine_engine(settings: EngineSettings) -> list[Finding]:
+    """For `tokenmill doctor`, which waits only for an engine that it has started."""
+    card, check_seconds = open_model(settings.model), WorkerSettings.model_fields["stall_seconds"]
+    with (
+        own_engine(settings) as process,
+        closing(Connection(settings, card, process)) as connection,
+    ):
+        try:
+            wait_seconds = settings.engine_start_seconds if process else 0
+            found = connection.examine(wait_seconds, check_seconds.default)
+        except StartupError as error:
+            return [Finding("engine", "FAILED", str(error))]
+    stated = found.description
+    sizes = {
+        "sequences": stated.max_sequences,
+        "tokens of cache": stated.cache_tokens,
+        "tokens of context": stated.context_length,
+    }
+    capacity = ", ".join(f"{size} {unit}" for unit, size in sizes.items() if size)
+    refused = sorted(refusals_of(settings.engine, found.lacks))
+    return [
+        *found.findings,
+        Finding("capacity", "ok", f"it states {capacity or 'none'}"),
+        Finding("refused", "ok", ", ".join(refused)),
+    ]
+
+
+@contextmanager
+def own_engine(settings: EngineSettings) -> Iterator[EngineProcess | None]:
+    """Runs --engine-command, if there is one."""
+    if not settings.engine_command:
+        yield None
+        return
+    source = split_model(settings.model)[1]
+    model, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
+    values = {"model": model, "revision": revision or "main"}
+    process = EngineProcess(settings.engine_command, values, settings.engine_api_key)
+    try:
+        yield process
+    finally:
+        process.stop()
+
+
+def last_words(lines: list[str]) -> str:
+    """How an engine ended, with the last line that looks like the cause."""
+    *earlier, ending = lines or ["it wrote nothing"]
+    causes = [line for line in earlier if _CAUSE.search(line)] or earlier
+    return ": ".join([ending, *causes[-1:]])
+
+
+def _capacity(found: Examination, settings: WorkerSettings, card: ModelCard) -> Capacity:
+    stated = found.description
+    limits = card.context_length, stated.context_length, settings.max_model_len
+    context_length = min(filter(None, limits))
+    sequences = settings.max_batch or stated.max_sequences or _DEFAULT_SEQUENCES
+    tokens = settings.kv_cache_tokens or stated.cache_tokens or sequences * context_length
+    return Capacity(
+        sequences, tokens, context_length, (), refusals_of(settings.engine, found.lacks)
+    )

@@ -1,0 +1,169 @@
+"""Proves on the live engine what the worker relies on, and finds what it has to refuse."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+
+from tokenmill.catalog import ModelCard
+from tokenmill.findings import Finding
+from tokenmill_worker.attached.adapter import Adapter, Call
+from tokenmill_worker.attached.client import EngineError, Refusal
+from tokenmill_worker.attached.correction import first_token
+
+_SAMPLE_SIZE = 32
+_LONG_REPLY = 8192
+_ABORT_SECONDS = 5.0
+_BUSY_ABORT_SECONDS = 0.5
+_POLL_SECONDS = 0.02
+_ROUNDING = 0.25  # of a logprob, between two batches in bfloat16
+
+
+class Breach(Exception):
+    """The engine has answered, and wrongly."""
+
+
+class Contract:
+    def __init__(
+        self, adapter: Adapter, card: ModelCard, context_length: int, seconds: float
+    ) -> None:
+        """Each check may take `seconds`."""
+        self.lacks: dict[str, str] = {}
+        """The reason for each use that the engine was found to lack."""
+        self._adapter = adapter
+        self._card = card
+        self._seconds = seconds
+        prompt = card.tokenizer.encode("Once upon a time,", add_special_tokens=True)
+        self._call = Call(prompt=prompt, max_tokens=1)
+        self._unlikely = card.tokenizer.encode("z", add_special_tokens=False)[-1]
+        self._long_reply = min(context_length - len(prompt), _LONG_REPLY)
+
+    async def check(self) -> list[Finding]:
+        """Nothing is generated from ids that may mean other things there."""
+        findings = [await self._run("tokenizer", self._same_tokenizer)]
+        if findings[0].verdict == "FAILED":
+            return findings
+        bias_uses = "logit_bias", "presence_penalty", "frequency_penalty"
+        checks = [
+            self._run("split characters", self._split_ids),
+            self._run("stop token", self._stop_id),
+            self._run("logprobs", self._logprobs, "logprobs"),
+            self._run("logit bias", self._bias, *bias_uses),
+            self._run("min-p", self._min_p, "min_p"),
+        ]
+        if "seed" in self._adapter.advice:  # the other engines cannot be started without seeds
+            checks.append(self._run("seeds", self._seeds, "seed"))
+        findings += await asyncio.gather(*checks)
+        return [*findings, await self._run("abort", self._abort)]
+
+    async def _run(
+        self, subject: str, check: Callable[[], Awaitable[str | Finding]], *uses: str
+    ) -> Finding:
+        """A check with `uses` is no part of the contract: if it fails, those are refused."""
+        try:
+            async with asyncio.timeout(self._seconds):
+                result = await check()
+        except (Breach, EngineError) as error:
+            if uses and isinstance(error, Breach | Refusal):
+                return self._refuse(subject, str(error), *uses)
+            return Finding(subject, "FAILED", str(error))
+        except TimeoutError:
+            return Finding(subject, "FAILED", f"no answer in {self._seconds:g} s")
+        return Finding(subject, "ok", result) if isinstance(result, str) else result
+
+    def _refuse(self, subject: str, reason: str, *uses: str) -> Finding:
+        advice = self._adapter.advice.get(uses[0])
+        reason = reason.rstrip(".") + (f"; {advice}" if advice else "")
+        self.lacks |= dict.fromkeys(uses, reason)
+        return Finding(subject, "warning", f"{reason}. Requests that need this get a 400")
+
+    async def _same_tokenizer(self) -> str:
+        """Plain words from all over the vocabulary, since decoders differ on spaces and bytes."""
+        tokenizer, size = self._card.tokenizer, self._card.vocab_size
+        spans = (range(size * n // _SAMPLE_SIZE, size) for n in range(_SAMPLE_SIZE))
+        words = (
+            next((each for each in span if tokenizer.token_bytes(each).strip().isalpha()), None)
+            for span in spans
+        )
+        token_ids = [each for each in words if each is not None]
+        ours = b"".join(tokenizer.token_bytes(each).strip() for each in token_ids).decode()
+        try:
+            theirs = "".join((await self._adapter.detokenize(token_ids)).split())
+        except EngineError as error:
+            raise Breach(f"it cannot read the token ids of {self._card.name}: {error}") from None
+        if theirs != ours:
+            raise Breach(
+                f"it reads as {theirs[:40]!r} the ids that are {ours[:40]!r} in {self._card.name}, "
+                "so --model does not name the engine's model"
+            )
+        return f"{len(token_ids)} ids mean what they do in {self._card.name}"
+
+    async def _split_ids(self) -> str:
+        if (part := self._card.tokenizer.id_of(b"\xf0")) is None:
+            return "this tokenizer splits no character"
+        drawn = await self._draw(replace(self._call, max_tokens=2, allowed=[part]))
+        if drawn != [part] * 2:
+            raise Breach(f"it sent the ids {drawn} for {[part] * 2}, which are parts of characters")
+        return "their ids arrive"
+
+    async def _stop_id(self) -> str:
+        for eos in sorted(self._card.eos_token_ids)[:1]:
+            if (drawn := await self._draw(replace(self._call, max_tokens=2, allowed=[eos])))[
+                :1
+            ] != [eos]:
+                raise Breach(f"it sent the ids {drawn} for the stop token, {eos}")
+        return "its id arrives"
+
+    async def _logprobs(self) -> str | Finding:
+        call = replace(self._call, logprobs=2)
+        forced = replace(call, allowed=[self._unlikely], temperature=2.0)
+        plain = await first_token(self._adapter, call)
+        if not plain.logprobs or len(plain.logprobs[0].top_ids) != 2:
+            raise Breach("it sent no logprobs")
+        best, reshaped = plain.logprobs[0], (await first_token(self._adapter, forced)).logprobs
+        if reshaped and abs(reshaped[0].top_logprobs[0] - best.top_logprobs[0]) < _ROUNDING:
+            return "they come with ids, and are the model's own"
+        reason = "it takes them after temperature, penalties and masks"
+        return self._refuse("logprobs", reason, "logprobs:reshaped")
+
+    async def _bias(self) -> str:
+        if await self._draw(replace(self._call, bias={self._unlikely: 100.0})) != [self._unlikely]:
+            raise Breach("it ignores a logit bias")
+        return "it is applied"
+
+    async def _min_p(self) -> str:
+        await self._draw(replace(self._call, temperature=1.0, min_p=0.5))
+        return "it is taken"
+
+    async def _seeds(self) -> str:
+        """Two of three, since rounding can tip one draw."""
+        letters = "abcdefghijklmnop"
+        allowed = {self._card.tokenizer.encode(c, add_special_tokens=False)[-1] for c in letters}
+        call = replace(self._call, max_tokens=8, temperature=2.0, seed=1, allowed=sorted(allowed))
+        if len({tuple(await self._draw(call)) for _ in range(3)}) == 3:
+            raise Breach("it ignores a seed")
+        return "a seed repeats its draws"
+
+    async def _abort(self) -> str | Finding:
+        call = replace(self._call, max_tokens=self._long_reply, allowed=[self._unlikely])
+        async with aclosing(self._adapter.generate(call)) as chunks:
+            async for chunk in chunks:
+                if chunk.token_ids:
+                    break
+            before = most = await self._adapter.count_requests()
+        if not before or not most:
+            return Finding("abort", "warning", "not proven: it does not show its running requests")
+        since = time.monotonic()
+        while time.monotonic() - since < (_ABORT_SECONDS if most == 1 else _BUSY_ABORT_SECONDS):
+            if (count := await self._adapter.count_requests() or 0) < before:
+                return "hanging up ends a request"
+            most = max(most, count)
+            await asyncio.sleep(_POLL_SECONDS)
+        if most > 1:
+            return Finding("abort", "warning", "not proven: it is busy with other requests")
+        raise Breach(f"a request still ran {_ABORT_SECONDS:g} s after its client had hung up")
+
+    async def _draw(self, call: Call) -> list[int]:
+        async with aclosing(self._adapter.generate(call)) as chunks:
+            return [token_id async for chunk in chunks for token_id in chunk.token_ids]
