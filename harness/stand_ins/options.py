@@ -33,3 +33,10 @@ class Options:
     flaws: frozenset[Flaw] = frozenset()
     weights: int = 0
     """Another number gives another model, with another name."""
+
+    incremental: bool = False
+    """SGLang's --incremental-streaming-output."""
+    deterministic: bool = False
+    """SGLang's --enable-deterministic-inference."""
+    grammar_backend: str = "xgrammar"
+    """SGLang's --grammar-backend."""
