@@ -23,8 +23,11 @@ _NO_SALT = {"cache_salt": "it cannot keep cached prefixes apart"}
 _NO_SCORES = {"prompt_logprobs": "it gives no logprobs of a prompt, which 'echo' needs too"}
 _BY_ENGINE: dict[str, dict[str, str]] = {
     "vllm": {"logit_bias:long": f"it takes at most {LONG_BIAS} entries"},
-    "sglang": {},
-    "trtllm": _NO_SALT | _NO_SCORES,
+    "sglang": {
+        "logprobs:reshaped": "it takes them after the temperature, biases, penalties and masks",
+        "repetition_penalty": "its own leaves out the prompt, and so a resumed reply's start",
+    },
+    "trtllm": _NO_SALT | _NO_SCORES | {"logprobs": "it names the tokens by text, and not by id"},
     "llama.cpp": _NO_SALT | _NO_SCORES,
 }
 

@@ -4,6 +4,13 @@ from collections.abc import Mapping
 
 from tokenmill_worker.attached.adapter import Adapter
 from tokenmill_worker.attached.adapters.llama_cpp import LlamaCpp
+from tokenmill_worker.attached.adapters.sglang import Sglang
+from tokenmill_worker.attached.adapters.trtllm import TrtLlm
 from tokenmill_worker.attached.adapters.vllm import Vllm
 
-ADAPTERS: Mapping[str, type[Adapter]] = {"vllm": Vllm, "llama.cpp": LlamaCpp}
+ADAPTERS: Mapping[str, type[Adapter]] = {
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "trtllm": TrtLlm,
+    "llama.cpp": LlamaCpp,
+}
