@@ -12,7 +12,7 @@ IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$python -c '$(IS_RECENT)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: bench gpu-check install serve test test-slow test-clients lint format docs pins
+.PHONY: bench gpu-check install serve test test-slow test-engines test-clients lint format docs pins
 
 install: $(INSTALLED)
 
@@ -26,6 +26,10 @@ test: $(INSTALLED)
 # The long tests, which `make test` leaves out.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n auto --dist worksteal -m slow $(ARGS)
+
+# On real engines, which must be on PATH. ARGS="-k llama" leaves vLLM out.
+test-engines: $(INSTALLED)
+	$(BIN)/pytest tests/engines $(ARGS)
 
 # Client libraries pin versions of their own, so they have an environment of their own.
 test-clients: $(INSTALLED) $(CLIENTS)/.installed

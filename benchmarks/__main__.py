@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from benchmarks import (
+    attached,
     batch_scale,
     costly,
     front_end,
@@ -16,6 +17,7 @@ from benchmarks import (
     store,
     throughput,
 )
+from harness.engines import PROGRAMS
 
 BENCHMARKS = {
     function.__name__: function
@@ -23,6 +25,7 @@ BENCHMARKS = {
         *(throughput.standard, throughput.general, roofline.roofline),
         *(overheads.logprobs, overheads.queue, overheads.speculation),
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
+        *(attached.attached, attached.sidecar),
         costly.beside_a_costly_job,
         *(front_end.streaming, front_end.open_streams, store.store_load, store.backlog),
         *(memory.memory, batch_scale.batch_scale),
@@ -35,6 +38,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--peer", help="the URL of another server with the 135M in 16 bits")
     parser.add_argument("--peer-int8", help="the same in 8 bits")
+    parser.add_argument("--engine", choices=PROGRAMS, help="the only one for `attached`")
     parser.add_argument("--chart", type=Path, help="where `standard` draws its SVG chart")
     options = vars(parser.parse_args())
     if unknown := set(options["names"]) - BENCHMARKS.keys():

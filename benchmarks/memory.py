@@ -17,7 +17,7 @@ _CACHE_TOKENS = 2048
 _MIB = 2**20
 # The libraries, and Numba's compiler, which it loads at the first use of any kernel.
 _LIBRARIES = """
-import numba, psutil, tokenmill_ops.cli, tokenmill_worker.main
+import numba, psutil, tokenmill_ops.cli, tokenmill_worker.main, tokenmill_worker.engine.build
 numba.njit(lambda: 0)()
 print(psutil.Process().memory_info().rss)
 """

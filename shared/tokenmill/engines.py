@@ -25,7 +25,7 @@ _BY_ENGINE: dict[str, dict[str, str]] = {
     "vllm": {"logit_bias:long": f"it takes at most {LONG_BIAS} entries"},
     "sglang": {
         "logprobs:reshaped": "it takes them after the temperature, biases, penalties and masks",
-        "repetition_penalty": "its own leaves out the prompt, and so a resumed reply's start",
+        "repetition_penalty": "its own leaves out the prompt. Send 1, as a model may set another",
     },
     "trtllm": _NO_SALT | _NO_SCORES | {"logprobs": "it names the tokens by text, and not by id"},
     "llama.cpp": _NO_SALT | _NO_SCORES,
@@ -53,8 +53,9 @@ def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
     return [use for use, is_used in uses.items() if is_used]
 
 
-def param_of(use: str) -> str:
-    return use.partition(":")[0]
+def param_in(message: str) -> str:
+    """The parameter that a refusal's message is about."""
+    return message.split("'")[1]
 
 
 def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -63,7 +64,7 @@ def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str
         return {}
     reasons = {**_BY_EVERY_ATTACHED, **_BY_ENGINE[engine], **(found or {})}
     return {
-        use: f"'{param_of(use)}' cannot be honoured by {engine}, which runs this model: {reason}."
+        use: f"'{use.partition(':')[0]}' cannot be honoured by {engine}: {reason}."
         for use, reason in reasons.items()
     }
 

@@ -82,6 +82,11 @@ def lark_grammar(text: str) -> str:
     return _from_lark(text)
 
 
+def count_parts(grammar: str) -> int:
+    """Its opening brackets and lines, which bound its depth."""
+    return sum(map(grammar.count, ("{", "[", "(", r"\n")))
+
+
 def lark_of(grammar: str) -> str:
     """The Lark text inside a job's grammar, which is what other engines take."""
     return str(json.loads(grammar)["grammars"][0]["lark_grammar"])
@@ -121,7 +126,7 @@ class GrammarChecker:
 
     def compile(self, grammar: str) -> LLMatcher:
         """A matcher at the start of the text. Slow for a large grammar, but releases the GIL."""
-        parts = sum(map(grammar.count, ("{", "[", "(", r"\n")))
+        parts = count_parts(grammar)
         if parts > MAX_PARTS:
             raise GrammarError(f"too large: {parts} brackets and lines, of at most {MAX_PARTS}")
         with ThreadPoolExecutor(1, thread_name_prefix="grammar") as thread:

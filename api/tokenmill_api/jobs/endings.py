@@ -1,5 +1,6 @@
 """The error that stands for a job which did not complete."""
 
+from tokenmill.engines import param_in
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
@@ -17,4 +18,5 @@ _FAULTS_OF_THE_REQUEST = (
 
 def ending_error(ending: Ended) -> RequestError:
     status = 400 if ending.code in _FAULTS_OF_THE_REQUEST else _STATUS_OF_ENDING[ending.status]
-    return RequestError(ending.message, status=status, code=ending.code)
+    param = param_in(ending.message) if ending.code == "unsupported_parameter" else None
+    return RequestError(ending.message, param=param, status=status, code=ending.code)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from tokenmill.engines import param_of, refusals_of
+from tokenmill.engines import param_in, refusals_of
 from tokenmill.errors import RequestError
 
 
@@ -26,7 +26,7 @@ class FleetRefusals:
 
     def check(self, uses: Sequence[str]) -> None:
         """Raises RequestError unless one worker can honour all of these."""
-        refused = [[(use, kind[use]) for use in uses if use in kind] for kind in self._kinds]
+        refused = [[kind[use] for use in uses if use in kind] for kind in self._kinds]
         if all(refused):
-            use, message = min(refused, key=len)[0]
-            raise RequestError(message, param=param_of(use), code="unsupported_parameter")
+            message = min(refused, key=len)[0]
+            raise RequestError(message, param=param_in(message), code="unsupported_parameter")

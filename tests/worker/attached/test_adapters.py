@@ -266,10 +266,9 @@ async def test_an_engine_follows_a_schema_itself(attach, card, name):
     ("name", "grammar"),
     [
         ("sglang", regex_grammar("[xyz]+")),
-        ("sglang-incremental", regex_grammar("(x)" * 500)),
         ("trtllm", json_grammar(SCHEMA)),
     ],
-    ids=["lark-on-xgrammar", "too-large", "trtllm"],
+    ids=["lark-on-xgrammar", "trtllm"],
 )
 async def test_a_grammar_that_an_engine_may_not_take_is_left_out(attach, name, grammar):
     stand_in, adapter = await attach(name)

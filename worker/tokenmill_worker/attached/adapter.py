@@ -44,6 +44,11 @@ class Call:
     salt: str = ""
     """Hex digits. Calls share cached prefixes only if it is equal."""
 
+    @property
+    def has_changing_lift(self) -> bool:
+        """A bias that stands in for `allowed` holds for one token, if a penalty scales it."""
+        return bool(self.allowed) and self.repetition_penalty != 1
+
 
 class Chunk(NamedTuple):
     """What an engine has just sent. A call's chunks hold every id, the one that stops it too."""

@@ -41,7 +41,6 @@ class JobContext:
     confirm_engine: Callable[[], Awaitable[None]]
     """Returns only if the engine is still there."""
     prompts_read: dict[int, asyncio.Event] = field(default_factory=dict)
-    uses_engine_grammar: bool = True
 
 
 class Choice:
@@ -110,7 +109,7 @@ class Choice:
         except EngineError:
             if call.grammar is None:
                 raise
-            context.uses_engine_grammar = False  # which may be all that it could not take
+            context.rules.engine_grammar = None  # which may be all that it could not take
             await context.confirm_engine()
             return
         if offender is not None:
@@ -126,15 +125,15 @@ class Choice:
         if rules is None:
             return context.calls.make(self.index, output.token_ids, limit)
         allowed = params.allowed_token_ids or ()
-        # An engine can only begin a grammar, and may break where other bans leave it no token.
-        is_alone = not (output.token_ids or allowed or params.bad_words or params.min_tokens)
         return context.calls.make(
             self.index,
             output.token_ids,
             min(limit, rules.num_tokens_owed or limit),
             banned=rules.standing_bans,
             allowed=allowed if len(allowed) <= context.adapter.max_allowed else (),
-            grammar=params.grammar if is_alone and context.uses_engine_grammar else None,
+            grammar=None
+            if output.token_ids
+            else context.rules.engine_grammar,  # none can resume one
         )
 
     async def _follow(self, call: Call, outdating: Container[int]) -> int | None:

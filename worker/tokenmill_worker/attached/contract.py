@@ -100,11 +100,11 @@ class Contract:
         return f"{len(token_ids)} ids mean what they do in {self._card.name}"
 
     async def _split_ids(self) -> str:
-        if (part := self._card.tokenizer.id_of(b"\xf0")) is None:
-            return "this tokenizer splits no character"
-        drawn = await self._draw(replace(self._call, max_tokens=2, allowed=[part]))
-        if drawn != [part] * 2:
-            raise Breach(f"it sent the ids {drawn} for {[part] * 2}, which are parts of characters")
+        """A call may end with a character's first byte, and begin with a later one."""
+        for part in filter(None, map(self._card.tokenizer.id_of, (b"\xf0", b"\x9f"))):
+            drawn = await self._draw(replace(self._call, max_tokens=2, allowed=[part]))
+            if drawn != [part] * 2:
+                raise Breach(f"it sent the ids {drawn} for {[part] * 2}, each part of a character")
         return "their ids arrive"
 
     async def _stop_id(self) -> str:

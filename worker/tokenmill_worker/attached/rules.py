@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import GrammarError
+from tokenmill.grammar import count_parts
 from tokenmill.params import SamplingParams
 from tokenmill_worker.sampling.allowance import MOST_CREDIT_SECONDS, Allowance
 from tokenmill_worker.sampling.background import CALL_LIMIT_SECONDS
@@ -17,6 +18,8 @@ from tokenmill_worker.sampling.bad_words import BadWords
 from tokenmill_worker.sampling.structured import Constraint, GrammarCompiler
 
 _POLL_SECONDS = 0.002
+# An engine compiles on a stack of the usual size, and dies if a deep grammar overflows that.
+_MOST_PARTS_FOR_ENGINE = 1000
 _REST_FACTOR = 4.0  # a costly grammar gets a fifth of a core, since the engine may need the rest
 
 
@@ -40,6 +43,8 @@ class JobRules:
         self.bad_tokens = frozenset(word[0] for word in params.bad_words if len(word) == 1)
         self.bad_phrases = [word for word in params.bad_words if len(word) > 1]
         self.are_any = any((self.allowed, params.bad_words, params.grammar, params.min_tokens))
+        self.engine_grammar = _grammar_for_engine(params)
+        """Spares a choice's first call the corrections."""
         self._grammars = grammars
         self._allowance = Allowance(params, grammars.private(params.grammar or ""))
         self._is_costly = False
@@ -146,3 +151,10 @@ class ChoiceRules:
             # A text that the grammar cannot extend ends early, which is better than failing.
             return unfinished if unfinished.any() or not self._constraint else mask
         return mask
+
+
+def _grammar_for_engine(params: SamplingParams) -> str | None:
+    """An engine may break where other bans leave its grammar no token."""
+    if not params.grammar or params.allowed_token_ids or params.bad_words or params.min_tokens:
+        return None
+    return params.grammar if count_parts(params.grammar) <= _MOST_PARTS_FOR_ENGINE else None

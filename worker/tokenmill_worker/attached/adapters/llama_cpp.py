@@ -18,6 +18,8 @@ from tokenmill_worker.attached.adapter import Adapter, Call, Chunk, Description,
 from tokenmill_worker.attached.client import EngineError
 
 _RANDOM_SEED = 2**32 - 1
+# Some builds parse every reply as a chat, and fail on one that begins inside a character.
+_PARSE_NOTHING = '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'
 _MOST_SPELLINGS = 64
 _LIST_LENGTHS = (64, 4096, 2**31 - 1)  # of alternatives, in the search for one token's logprob
 
@@ -112,7 +114,7 @@ class LlamaCpp(Adapter):
     async def generate(self, call: Call) -> AsyncGenerator[Chunk]:
         sent: list[int] = []
         num_missing, spellings = 1, []
-        if call.max_tokens > 1:
+        if call.max_tokens > 1 and not call.has_changing_lift:
             body = self._body(call) | {"stream": True, "return_progress": True}
             async with aclosing(self.client.stream("/completion", body, _EVENTS)) as events:
                 async for event in events:
@@ -207,6 +209,7 @@ class LlamaCpp(Adapter):
             "logit_bias": list(self._bias_with_allowed(call).items()),
             "ignore_eos": False,
             "stop": [],
+            "chat_parser": _PARSE_NOTHING,
             "n_probs": 0 if call.logprobs is None else max(call.logprobs, 1),
             "post_sampling_probs": False,
             "return_tokens": True,

@@ -16,9 +16,6 @@ from tokenmill.grammar import lark_of, schema_of
 from tokenmill_worker.attached.adapter import Adapter, Call, Chunk, Description, make_logprobs
 from tokenmill_worker.attached.client import EngineError
 
-# Brackets and lines bound a grammar's depth. SGLang compiles in its scheduler's process, on a
-# stack of the usual size, and an overflow there would kill the server.
-_MOST_GRAMMAR_PARTS = 400
 _AFTER_NAN = "NaN happened"  # reported as a stop string, behind an EOS that was never drawn
 
 _Score: TypeAlias = tuple[float | None, int, str | None]
@@ -174,7 +171,7 @@ class Sglang(Adapter):
         }
 
     def _constraint(self, grammar: str | None) -> dict[str, Any]:
-        if not grammar or sum(map(grammar.count, ("{", "[", "(", r"\n"))) > _MOST_GRAMMAR_PARTS:
+        if not grammar:
             return {}
         if self._server.grammar_backend == "llguidance":
             return {"ebnf": lark_of(grammar)}

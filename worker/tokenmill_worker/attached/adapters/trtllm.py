@@ -123,13 +123,11 @@ class TrtLlm(Adapter):
 
 def _body(call: Call) -> dict[str, Any]:
     """It rejects a field that it does not know."""
-    # A token's lift depends on whether it has occurred, which the next draw may change.
-    is_lift_scaled = call.allowed and call.repetition_penalty != 1
     bias = _lifted_bias(call) if call.allowed else call.bias
     return {
         "model": "",  # required, but not looked at
         "prompt": call.prompt,
-        "max_tokens": 1 if is_lift_scaled else call.max_tokens,
+        "max_tokens": 1 if call.has_changing_lift else call.max_tokens,
         "temperature": call.temperature,
         "top_k": call.top_k,
         "top_p": call.top_p,

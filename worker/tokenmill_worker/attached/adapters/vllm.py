@@ -130,7 +130,8 @@ class Vllm(Adapter):
 
 
 def _body(call: Call) -> dict[str, Any]:
-    lark = call.grammar and lark_of(call.grammar)
+    # It masks before it takes even raw logprobs.
+    lark = lark_of(call.grammar) if call.grammar and call.logprobs is None else None
     return {
         "prompt": call.prompt,
         "max_tokens": call.max_tokens,
