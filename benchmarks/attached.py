@@ -70,7 +70,7 @@ def _start_up(name: str, server: EngineServer, folder: Path) -> tuple[float, flo
 
 
 def sidecar() -> None:
-    """A worker on one core, and 256 streams from a scripted engine. All else has the other cores."""
+    """A worker on one core, and 256 streams from a scripted engine. All else has the others."""
     own, *others = cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or cores)
     try:

@@ -62,7 +62,7 @@ def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str
     """The message for each use that the engine refuses. `found` has one server's own reasons."""
     if engine == "builtin":
         return {}
-    reasons = {**_BY_EVERY_ATTACHED, **_BY_ENGINE[engine], **(found or {})}
+    reasons = {**(found or {}), **_BY_EVERY_ATTACHED, **_BY_ENGINE[engine]}
     return {
         use: f"'{use.partition(':')[0]}' cannot be honoured by {engine}: {reason}."
         for use, reason in reasons.items()

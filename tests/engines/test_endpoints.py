@@ -23,7 +23,7 @@ from tests.engines.requests import (
     post,
 )
 
-SPLIT = "a🦀水车b"
+SPLIT = "ba🦀水车"
 
 
 def encode(card, text):
@@ -48,12 +48,12 @@ def count_requests(engine):
     return sum(slot["is_processing"] for slot in engine.server.http.get("/slots").json())
 
 
-@pytest.mark.parametrize("text", ["The miller's daughter", "def area(radius):", SPLIT * 4])
+@pytest.mark.parametrize("text", ["The miller's daughter", "def area(radius):", SPLIT * 4], ids=["prose", "code", "split"])
 def test_greedy_text_is_the_engines_own(attached, engine, card, text):
-    expected_text, expected_ids = ask_directly(engine, encode(card, text), 24)
-    choice = complete(attached, text, max_tokens=24)
+    expected_text, expected_ids = ask_directly(engine, encode(card, text), 27)
+    choice = complete(attached, text, max_tokens=27)
     assert (choice["text"], choice["token_ids"]) == (expected_text, expected_ids)
-    assert text[0] != "a" or "🦀水车" in choice["text"]
+    assert SPLIT not in text or "🦀水车" in choice["text"]
 
 
 def test_split_characters_keep_their_tokens_and_logprobs(attached, card, logprobs_after):
@@ -73,7 +73,7 @@ def test_split_characters_keep_their_tokens_and_logprobs(attached, card, logprob
 def test_a_reply_may_end_inside_a_character(attached, card):
     expected = encode(card, SPLIT)[:3]
     choice = complete(attached, SPLIT * 4, max_tokens=3)
-    assert (choice["text"], choice["token_ids"]) == ("a", expected)
+    assert (choice["text"], choice["token_ids"]) == ("ba", expected)
 
 
 def test_logprobs_come_only_when_asked(attached):

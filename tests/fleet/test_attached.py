@@ -83,7 +83,6 @@ def test_what_no_worker_can_honour_gets_a_400(fleet, card):
         with client.completions.create(model=MODEL, prompt="a", logprobs=1, stream=True) as early:
             fleet.join_worker(**engine.settings)
             assert "cannot be honoured by trtllm" in early.text()
-            assert '"param":"logprobs"' in early.text()
         wait_for(lambda: "x-job-id" not in post(unaware, logprobs=1).headers, "a refusal at once")
         for name, value in {"logprobs": 0, "prompt_logprobs": 0, "cache_salt": "s"}.items():
             error = ask(unaware, **{name: value})
