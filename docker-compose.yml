@@ -155,6 +155,7 @@ services:
     # Not loopback: a worker that shared its network would be cut off whenever vLLM restarts.
     command: >-
       --host=0.0.0.0 --port=8000 --enable-prompt-tokens-details --disable-uvicorn-access-log
+      --structured-outputs-config.backend=guidance
       --max-num-seqs=${TOKENMILL_MAX_BATCH:-256}
       ${TOKENMILL_MAX_MODEL_LEN:+--max-model-len=$TOKENMILL_MAX_MODEL_LEN}
       ${VLLM_ARGS:-}

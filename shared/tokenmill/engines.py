@@ -15,6 +15,9 @@ EngineName: TypeAlias = Literal["builtin", "vllm", "sglang", "trtllm", "llama.cp
 LONG_BIAS = 1024
 """vLLM holds no more entries of `logit_bias` than this."""
 
+# TensorRT-LLM's largest bias stands in for a mask, and is still enough when divided by this.
+_HIGH_PENALTY = 2.0
+
 _BY_EVERY_ATTACHED = {
     "logits_processor_args": "plugins run only in the built-in engine",
     "logprobs_mode": "only raw logprobs are served",
@@ -27,7 +30,12 @@ _BY_ENGINE: dict[str, dict[str, str]] = {
         "logprobs:reshaped": "it takes them after the temperature, biases, penalties and masks",
         "repetition_penalty": "its own leaves out the prompt. Send 1, as a model may set another",
     },
-    "trtllm": _NO_SALT | _NO_SCORES | {"logprobs": "it names the tokens by text, and not by id"},
+    "trtllm": {
+        **_NO_SALT,
+        **_NO_SCORES,
+        "logprobs": "it names the tokens by text, and not by id",
+        "repetition_penalty:high": f"above {_HIGH_PENALTY:g}, it defeats a format or a ban",
+    },
     "llama.cpp": _NO_SALT | _NO_SCORES,
 }
 
@@ -48,9 +56,15 @@ def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
         "presence_penalty": params.presence_penalty,
         "prompt_logprobs": params.prompt_logprobs is not None,
         "repetition_penalty": params.repetition_penalty != 1,
+        "repetition_penalty:high": params.repetition_penalty > _HIGH_PENALTY and has_bans(params),
         "seed": is_drawn and params.is_seeded,
     }
     return [use for use, is_used in uses.items() if is_used]
+
+
+def has_bans(params: SamplingParams) -> bool:
+    """Whether some token may not be drawn at some point."""
+    return any((params.allowed_token_ids, params.bad_words, params.grammar, params.min_tokens))
 
 
 def param_in(message: str) -> str:
@@ -74,9 +88,9 @@ def _reshapes_logits(params: SamplingParams) -> bool:
     is_drawn = params.temperature > GREEDY_TEMPERATURE
     filters = params.temperature, params.top_k, params.top_p, params.min_p
     penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
-    bans = params.allowed_token_ids, params.bad_words, params.grammar, params.min_tokens
     return (
         (is_drawn and filters != (1, 0, 1, 0))
         or penalties != (1, 0, 0)
-        or any((params.logit_bias, *bans))
+        or bool(params.logit_bias)
+        or has_bans(params)
     )

@@ -10,6 +10,15 @@ from harness.engines import PROGRAMS, EngineServer, engine_command
 from harness.fleet import Fleet
 
 
+def pytest_addoption(parser):
+    parser.addoption("--points", type=int, default=20, help="at which to kill each kind of reply")
+
+
+@pytest.fixture
+def points(request):
+    return request.config.option.points
+
+
 @pytest.fixture(scope="session", params=PROGRAMS)
 def engine(request, card, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")

@@ -48,7 +48,11 @@ def count_requests(engine):
     return sum(slot["is_processing"] for slot in engine.server.http.get("/slots").json())
 
 
-@pytest.mark.parametrize("text", ["The miller's daughter", "def area(radius):", SPLIT * 4], ids=["prose", "code", "split"])
+@pytest.mark.parametrize(
+    "text",
+    ["The miller's daughter", "def area(radius):", SPLIT * 4],
+    ids=["prose", "code", "split"],
+)
 def test_greedy_text_is_the_engines_own(attached, engine, card, text):
     expected_text, expected_ids = ask_directly(engine, encode(card, text), 27)
     choice = complete(attached, text, max_tokens=27)
@@ -124,6 +128,11 @@ def test_penalties_count_the_output_alone(attached, card, logprobs_after):
         for token_id, count in Counter(ids[:place]).items():
             row[token_id] -= 0.8 * count + 1.5
     assert_is_likeliest(rows, ids)
+
+
+def test_a_penalty_that_favours_the_prompt_does_not_beat_allowed_tokens(attached):
+    fields = {"frequency_penalty": -2, "allowed_token_ids": [600], "max_tokens": 2}
+    assert complete(attached, [500] * 200, **fields)["token_ids"] == [600, 600]
 
 
 def test_choices_differ_and_a_seed_repeats_them(attached):

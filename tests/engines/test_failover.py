@@ -22,7 +22,6 @@ from tests.engines.requests import (
     chat,
 )
 
-POINTS = 20
 LONG = {"max_tokens": 120, "min_tokens": 120}
 HELD = {"max_tokens": 300, "logprobs": True}
 KINDS = {
@@ -83,7 +82,7 @@ class Reply:
             assert_is_likeliest(rows, ids, KINDS[self.kind].get("top_k", 1))
 
 
-def strike_until_each_kind_is_hit(fleet, strike, logprobs_after, points=POINTS):
+def strike_until_each_kind_is_hit(fleet, strike, logprobs_after, points):
     """Each kind's client asks again and again, and `strike` comes whenever all have new tokens."""
     replies, hits, is_over = defaultdict(list), defaultdict(set), threading.Event()
 
@@ -129,23 +128,45 @@ def strike_until_each_kind_is_hit(fleet, strike, logprobs_after, points=POINTS):
 
 
 @pytest.mark.timeout(900)
-def test_the_worker_is_killed(fleet, engine, logprobs_after):
+def test_the_worker_is_killed(fleet, engine, logprobs_after, points):
     def strike():
         fleet.workers[-1].kill()
         fleet.start_worker(**engine.settings, lease_seconds=1)
 
     fleet.start_api()
     fleet.start_worker(**engine.settings, lease_seconds=1)
-    strike_until_each_kind_is_hit(fleet, strike, logprobs_after)
+    strike_until_each_kind_is_hit(fleet, strike, logprobs_after, points)
 
 
 @pytest.mark.timeout(3600)
-def test_the_engine_is_killed(fleet, engine, logprobs_after):
+def test_the_engine_is_killed(fleet, engine, logprobs_after, points):
     def strike():
         engine.server.kill()
         engine.server.start()
 
     fleet.start_api()
     worker = fleet.start_worker(**engine.settings)
-    strike_until_each_kind_is_hit(fleet, strike, logprobs_after)
-    assert worker.is_alive and worker.log.count(" is lost: ") >= POINTS
+    strike_until_each_kind_is_hit(fleet, strike, logprobs_after, points)
+    assert worker.is_alive and worker.log.count(" is lost: ") >= points
+
+
+def test_a_frozen_engine_is_waited_for(fleet, engine):
+    fleet.start_api()
+    fleet.start_worker(**engine.settings, lease_seconds=2)
+    body = {"prompt": "1, 2, 3,", "temperature": 0, "max_tokens": 48}
+    fleet.wait_for_tokens(job_id := fleet.submit(body))
+    engine.server.freeze()
+    try:
+        fleet.wait_for_status(job_id, "queued")
+    finally:
+        engine.server.thaw()
+    text = fleet.finish(job_id)["result"]["choices"][0]["text"]
+    assert len(text) == 48 and "".join(f" {number}," for number in range(4, 40)).startswith(text)
+
+
+def test_a_reply_without_one_whole_character_is_no_stall(fleet, engine, card):
+    fleet.start_api()
+    worker = fleet.start_worker(**engine.settings, stall_seconds=3)
+    body = {"prompt": "a", "max_tokens": 1000, "allowed_token_ids": [card.tokenizer.id_of(b"\xf0")]}
+    fleet.finish(fleet.submit(body | {"max_tokens": 1}))
+    assert fleet.job(fleet.submit(body), wait=5)["attempts"] == 1 and "lost" not in worker.log

@@ -1,5 +1,6 @@
 """vLLM and its worker, in the Compose file and in the manifests."""
 
+import dataclasses
 import os
 import subprocess
 from urllib.parse import urlsplit
@@ -16,6 +17,8 @@ from tests.ops.deployment import (
     read_compose,
     read_manifests,
 )
+from tests.ops.rehearsal import Rehearsal
+from tests.worker.attached.rig import Server
 from tokenmill.settings import DEFAULT_MODEL
 
 
@@ -149,3 +152,15 @@ def test_in_a_pod_vllm_has_shared_memory_and_the_cache_and_not_the_stores_passwo
     assert variables.keys() == {"TOKENMILL_MODEL", "HF_TOKEN", "HF_HOME", "HOME", "USER"}
     assert all(variables[name].startswith("/cache") for name in ("HOME", "HF_HOME"))
     assert f"HF_HOME={variables['HF_HOME']} " in DOCKERFILE
+
+
+def test_the_worker_joins_with_only_the_packages_of_its_image(tmp_path, card):
+    containers = compose_containers()
+    worker = containers["vllm-worker"]
+    with Server(card) as engine, Rehearsal(tmp_path, card) as rehearsal:
+        url = f"--engine-url={engine.settings['engine_url']}"
+        rehearsal.start_store(containers["redis"])
+        rehearsal.start("worker", dataclasses.replace(worker, words=[*worker.words, url]))
+        rehearsal.wait_for_log("worker", "is ready")
+        probes = kubernetes_containers(vllm=True)["worker"].probes
+        assert probes and all(rehearsal.passes(worker, probe) for probe in probes)

@@ -112,15 +112,13 @@ def _run_attached(worker: _Worker, settings: WorkerSettings) -> None:
     from tokenmill_worker.attached.connection import Connection, last_words, own_engine
     from tokenmill_worker.sampling.structured import GrammarCompiler
 
+    _end_at_signals()
     card = open_model(settings.model)
     with own_engine(settings) as process:
         grammars = GrammarCompiler(card)
         while True:
-            # Outside the fleet there is nothing to hand back, and the keeper ends the engine.
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, signal.SIG_DFL)
-            with closing(Connection(settings, card, process)) as connection:
-                found = connection.examine(settings.engine_start_seconds, settings.stall_seconds)
+            with closing(Connection(settings, card, process, settings.stall_seconds)) as connection:
+                found = connection.examine(settings.engine_start_seconds)
                 for finding in found.findings:
                     if finding.verdict == "FAILED":
                         cause = f"{finding.subject}: {finding.detail}"
@@ -130,8 +128,15 @@ def _run_attached(worker: _Worker, settings: WorkerSettings) -> None:
                 engine = connection.attach(found, settings, grammars)
                 if worker.serve(card, engine, weights=found.weights, device=settings.engine):
                     return
+                _end_at_signals()
             logger.error("%s is lost: %s", connection.name, engine.lost.result())
             if process:
                 lines = process.stop()
                 logger.error("the engine's last output was:\n%s", "\n".join(lines))
                 raise StartupError(f"the engine is lost: {last_words(lines)}")
+
+
+def _end_at_signals() -> None:
+    """Outside the fleet there is nothing to hand back, and the keeper ends the engine."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)

@@ -24,6 +24,7 @@ spec:
             - --host=127.0.0.1
             - --port=8000
             - --enable-prompt-tokens-details
+            - --structured-outputs-config.backend=guidance
             - --disable-uvicorn-access-log
             # vLLM does not state this, so change it together with the worker's --max-batch.
             - --max-num-seqs=256

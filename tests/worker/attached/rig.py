@@ -62,8 +62,8 @@ class Server:
 @contextmanager
 def attached_to(server, **settings):
     settings = WorkerSettings(**server.settings | settings)
-    with closing(Connection(settings, server.card, None)) as connection:
-        found = connection.examine(0, 60)
+    with closing(Connection(settings, server.card, None, settings.stall_seconds)) as connection:
+        found = connection.examine(0)
         assert not [each for each in found.findings if each.verdict == "FAILED"]
         server.stand_in.bodies.clear()
         yield connection.attach(found, settings, GrammarCompiler(server.card))

@@ -144,8 +144,6 @@ async def test_trtllm_lifts_allowed_ids_alike_under_a_repetition_penalty(attach)
     while len(output) < call.max_tokens:
         output += await ids_of(adapter, replace(call, prompt=[*call.prompt, *output]))
     assert output == expected_greedy(stand_in.model, call)
-    with pytest.raises(Refusal, match="repetition_penalty"):
-        await ids_of(adapter, replace(call, repetition_penalty=50.0))
 
 
 @every

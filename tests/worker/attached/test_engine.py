@@ -138,15 +138,16 @@ def test_an_engine_that_changes_its_model_is_lost(server, engine):
     assert "now serves another" in engine.lost.result(30)
 
 
-def test_a_stream_that_falls_silent_beside_others_is_made_again(server, card):
-    with attached_to(server, stall_seconds=0.5) as engine:
-        run = start_long_job(engine, card, max_tokens=200)
-        [stream] = engine._adapter.client.streams
-        engine._loop.call_soon_threadsafe(stream.response.connection.transport.pause_reading)
-        run.add(make_job(card, [9], id="other", max_tokens=2000))
+def test_a_call_that_gets_no_answer_beside_others_is_made_again(card, monkeypatch):
+    monkeypatch.setattr("tokenmill_worker.attached.connection._STALLS_FOR_ONE_CALL", 0.5)
+    with (
+        Server(card, token_seconds=0.01, max_sequences=1) as server,
+        attached_to(server, stall_seconds=1) as engine,
+    ):
+        run = start_long_job(engine, card, id="ahead").add(make_job(card, [9], **GREEDY))
         wait_for(lambda: len(server.stand_in.bodies) == 3, "the call to be made again")
-        run.until(lambda: run.has_ended("job"))
-        assert ids_of(run.logs["job"]) == server.stand_in.model.greedy(PROMPT, 200)
+        engine.abort(run.jobs.pop("ahead").id)
+        assert ids_of(run.finish()["job"]) == server.stand_in.model.greedy([9], 30)
 
 
 def test_shared_prompts_count_once_in_the_cache(card):

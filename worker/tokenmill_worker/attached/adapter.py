@@ -1,6 +1,7 @@
 """What the attached engine asks of an adapter. Token ids go in, and token ids come out."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -109,6 +110,10 @@ class Adapter(ABC):
     def generate(self, call: Call) -> AsyncGenerator[Chunk]:
         """It may end before `max_tokens`, but not before the first token."""
 
+    async def progress(self) -> object:
+        """Something that changes as the engine works, from one that may work and send nothing."""
+        return None
+
     async def score(self, call: Call) -> list[Logprobs]:
         """The raw logprobs of the prompt's tokens after the first."""
         raise Refusal("it gives no logprobs of a prompt")
@@ -119,9 +124,11 @@ class Adapter(ABC):
             return call.bias
         is_scaled = self.scales_bias and call.repetition_penalty != 1
         scaled = frozenset(call.prompt if is_scaled else ())
+        # A frequency penalty has no bound but the number of times that a token occurs.
+        most = max(Counter(call.prompt).values()) + call.max_tokens if call.frequency_penalty else 0
+        lift = _LIFT + most * abs(call.frequency_penalty)
         return {
-            each: call.bias.get(each, 0)
-            + _LIFT * (call.repetition_penalty if each in scaled else 1)
+            each: call.bias.get(each, 0) + lift * (call.repetition_penalty if each in scaled else 1)
             for each in call.allowed
         }
 

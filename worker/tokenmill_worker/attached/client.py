@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import aiohttp
@@ -28,18 +27,14 @@ class Refusal(EngineError):
     """The engine does not take this request, and never will."""
 
 
-@dataclass(slots=True, eq=False)
-class OpenStream:
-    response: aiohttp.ClientResponse
-    num_reads: int = 0
-
-
 class EngineClient:
-    """Made and used on one event loop. It has no timeouts: `monitor` decides what has hung."""
+    """Made and used on one event loop."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None = None, silence_seconds: float | None = None
+    ) -> None:
+        """A request fails once nothing of its reply has come for `silence_seconds`."""
         self.url = url
-        self.streams: set[OpenStream] = set()
         self.num_open = 0
         """The POSTs that are under way."""
         self.num_reads = 0
@@ -50,7 +45,7 @@ class EngineClient:
             # An idle connection would hold one of llama.cpp's few threads.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers=headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-            timeout=aiohttp.ClientTimeout(),
+            timeout=aiohttp.ClientTimeout(sock_read=silence_seconds),
         )
 
     async def close(self) -> None:
@@ -81,18 +76,13 @@ class EngineClient:
     ) -> AsyncGenerator[T]:
         """Each event's data. Closing the generator hangs up, which aborts the engine's request."""
         async with self._open(path, body) as response:
-            self.streams.add(stream := OpenStream(response))
-            try:
-                rest = b""
-                while data := await response.content.readany():
-                    *lines, rest = (rest + data).split(b"\n")
-                    for line in lines:
-                        if line.startswith(b"data: {"):  # and so no keep-alive
-                            self.num_reads += 1
-                            stream.num_reads += 1
-                            yield decoder.decode(line[6:])
-            finally:
-                self.streams.remove(stream)
+            rest = b""
+            while data := await response.content.readany():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):  # and so no keep-alive
+                        self.num_reads += 1
+                        yield decoder.decode(line[6:])
 
     def failure(self, error: object, status: int | None = None) -> EngineError:
         """For what an engine sent in place of a reply, also inside a stream with status 200."""

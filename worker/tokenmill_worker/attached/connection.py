@@ -36,6 +36,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 10.0
 _PROGRESS_SECONDS = 30.0
+# One call may wait its turn in an engine that is sound, and hanging up would lose its place.
+_STALLS_FOR_ONE_CALL = 5
 _DEFAULT_SEQUENCES = 256
 _CAUSE = re.compile(r"error|fail|fatal|cannot|invalid|out of memory", re.IGNORECASE)
 
@@ -58,8 +60,13 @@ class Connection:
     """Its methods block, while their work is done on the engine's event loop."""
 
     def __init__(
-        self, settings: EngineSettings, card: ModelCard, process: EngineProcess | None
+        self,
+        settings: EngineSettings,
+        card: ModelCard,
+        process: EngineProcess | None,
+        stall_seconds: float,
     ) -> None:
+        self._stall_seconds = stall_seconds
         self._settings = settings
         self._card = card
         self._process = process
@@ -76,9 +83,9 @@ class Connection:
         self._thread.join()
         self._loop.close()
 
-    def examine(self, wait_seconds: float, check_seconds: float) -> Examination:
+    def examine(self, wait_seconds: float) -> Examination:
         """Raises StartupError if the engine does not come, or is not of its kind."""
-        return self._run(self._examine(wait_seconds, check_seconds))
+        return self._run(self._examine(wait_seconds))
 
     def attach(
         self, found: Examination, settings: WorkerSettings, grammars: GrammarCompiler
@@ -100,7 +107,9 @@ class Connection:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _make_adapter(self) -> Adapter:
-        client = EngineClient(self._url, self._settings.engine_api_key)
+        client = EngineClient(
+            self._url, self._settings.engine_api_key, _STALLS_FOR_ONE_CALL * self._stall_seconds
+        )
         return ADAPTERS[self._settings.engine](client, self._card.tokenizer)
 
     async def _hang_up(self) -> None:
@@ -110,10 +119,10 @@ class Connection:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._adapter.client.close()
 
-    async def _examine(self, wait_seconds: float, check_seconds: float) -> Examination:
+    async def _examine(self, wait_seconds: float) -> Examination:
         model, description = await self._wait(wait_seconds)
         context_length = description.context_length or self._card.context_length
-        contract = Contract(self._adapter, self._card, context_length, check_seconds)
+        contract = Contract(self._adapter, self._card, context_length, self._stall_seconds)
         summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
         findings = [Finding("engine", "ok", summary), *await contract.check()]
         return Examination(model, description, findings, contract.lacks)
@@ -150,14 +159,15 @@ class Connection:
 
 def examine_engine(settings: EngineSettings) -> list[Finding]:
     """For `tokenmill doctor`, which waits only for an engine that it has started."""
-    card, check_seconds = open_model(settings.model), WorkerSettings.model_fields["stall_seconds"]
+    card = open_model(settings.model)
+    stall_seconds = WorkerSettings.model_fields["stall_seconds"].default
     with (
         own_engine(settings) as process,
-        closing(Connection(settings, card, process)) as connection,
+        closing(Connection(settings, card, process, stall_seconds)) as connection,
     ):
         try:
             wait_seconds = settings.engine_start_seconds if process else 0
-            found = connection.examine(wait_seconds, check_seconds.default)
+            found = connection.examine(wait_seconds)
         except StartupError as error:
             return [Finding("engine", "FAILED", str(error))]
     stated = found.description

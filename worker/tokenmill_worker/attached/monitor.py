@@ -2,9 +2,10 @@
 
 import asyncio
 from concurrent.futures import Future
+from contextlib import suppress
 
 from tokenmill_worker.attached.adapter import Adapter
-from tokenmill_worker.attached.client import EngineError, OpenStream
+from tokenmill_worker.attached.client import EngineError
 
 _POLL_SECONDS = 1.0
 _SECOND_TRY_SECONDS = 0.1
@@ -24,10 +25,11 @@ class Monitor:
         self._silence_seconds = silence_seconds
         self._stall_seconds = stall_seconds
         self._num_answers = 0
+        self._stalled = 0.0
         self._check: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        await asyncio.gather(self._poll(), self._watch())
+        await asyncio.gather(self._poll(), self._watch(), self._look_for_progress())
 
     async def confirm(self) -> None:
         """Returns if the engine is there, and else never. Callers at one time share one request."""
@@ -58,24 +60,28 @@ class Monitor:
 
     async def _watch(self) -> None:
         # Counts its own wake-ups, not the clock, so that a frozen worker does not blame its engine.
-        client, silent, stalled = self._adapter.client, 0.0, 0.0
-        streams: dict[tuple[OpenStream, int], float] = {}
+        client, silent = self._adapter.client, 0.0
         while not self.lost.done():
             answers, reads = self._num_answers, client.num_reads
             await asyncio.sleep(_TICK_SECONDS)
             is_moving = client.num_reads > reads
             silent = 0.0 if is_moving or self._num_answers > answers else silent + _TICK_SECONDS
-            stalled = 0.0 if is_moving or not client.num_open else stalled + _TICK_SECONDS
+            is_waiting = client.num_open and not is_moving
+            self._stalled = self._stalled + _TICK_SECONDS if is_waiting else 0.0
             if silent >= self._silence_seconds + _POLL_SECONDS:
                 self._lose(f"it has not answered for {self._silence_seconds:g} s (--lease-seconds)")
-            elif stalled >= self._stall_seconds:
+            elif self._stalled >= self._stall_seconds:
                 self._lose(f"it has sent no token for {self._stall_seconds:g} s (--stall-seconds)")
-            # One that has yet to begin may be waiting its turn, which hanging up would lose.
-            marks = [(stream, stream.num_reads) for stream in client.streams if stream.num_reads]
-            streams = {mark: streams.get(mark, 0.0) + _TICK_SECONDS for mark in marks}
-            for (stream, _), seconds in streams.items():
-                if is_moving and seconds >= self._stall_seconds:
-                    stream.response.close()
+
+    async def _look_for_progress(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self._stalled >= self._stall_seconds / 4:
+                with suppress(EngineError):
+                    before = await self._adapter.progress()
+                    await asyncio.sleep(self._stall_seconds / 4)
+                    if await self._adapter.progress() != before:
+                        self._stalled = 0.0
 
     def _lose(self, cause: str) -> None:
         if not self.lost.done():

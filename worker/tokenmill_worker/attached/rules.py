@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.catalog import ModelCard
+from tokenmill.engines import has_bans
 from tokenmill.errors import GrammarError
 from tokenmill.grammar import count_parts
 from tokenmill.params import SamplingParams
@@ -42,7 +43,7 @@ class JobRules:
         self.allowed = frozenset(params.allowed_token_ids or ())
         self.bad_tokens = frozenset(word[0] for word in params.bad_words if len(word) == 1)
         self.bad_phrases = [word for word in params.bad_words if len(word) > 1]
-        self.are_any = any((self.allowed, params.bad_words, params.grammar, params.min_tokens))
+        self.are_any = has_bans(params)
         self.engine_grammar = _grammar_for_engine(params)
         """Spares a choice's first call the corrections."""
         self._grammars = grammars

@@ -50,6 +50,7 @@ class _Properties(msgspec.Struct):
 
 class _Slot(msgspec.Struct):
     is_processing: bool
+    next_token: Any = None
 
 
 class _Probability(msgspec.Struct):
@@ -101,12 +102,12 @@ class LlamaCpp(Adapter):
         )
 
     async def count_requests(self) -> int | None:
-        try:
-            return sum(slot.is_processing for slot in await self.client.get("/slots", list[_Slot]))
-        except EngineError as error:
-            if error.status != 501:  # with --no-slots
-                raise
-            return None
+        slots = await self._slots()
+        return sum(slot.is_processing for slot in slots) if slots else None
+
+    async def progress(self) -> object:
+        """A reply in which no character is ever whole is streamed as nothing at all."""
+        return [slot.next_token for slot in await self._slots()]
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         return (await self.client.post("/detokenize", {"tokens": token_ids}, _Reply)).content
@@ -144,6 +145,14 @@ class LlamaCpp(Adapter):
             sent += chunk.token_ids
             spellings = [each for each in spellings if each[place] == sent[-1]]
             yield chunk
+
+    async def _slots(self) -> list[_Slot]:
+        try:
+            return await self.client.get("/slots", list[_Slot])
+        except EngineError as error:
+            if error.status != 501:  # with --no-slots
+                raise
+            return []
 
     def _spellings(self, event: _Reply, num_missing: int) -> list[list[int]]:
         """The tokens that an event may stand for. None do if the text is not the tokens' bytes."""

@@ -90,7 +90,7 @@ class Sglang(Adapter):
     async def identify(self) -> str:
         await self.client.ping("/ready")  # /health draws a token, and takes at least a second
         model = await self.client.get("/model_info", _Model)
-        return f"{model.model_path} (weights: {model.weight_version})"
+        return f"{model.model_path.rstrip('/')} (weights: {model.weight_version})"
 
     async def describe(self) -> Description:
         self._server = await self.client.get("/server_info", _Server)

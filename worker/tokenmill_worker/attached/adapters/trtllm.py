@@ -7,19 +7,17 @@ import asyncio
 import math
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
 from typing import Any, ClassVar
 
 import msgspec
 
 from tokenmill_worker.attached.adapter import Adapter, Call, Chunk, Description
+from tokenmill_worker.attached.adapters.completions import ROUTE, Completion, stream_completion
 from tokenmill_worker.attached.client import EngineError, Refusal
 
 _OLDEST_VERSION = "1.3.0rc26"
 _VERSION = re.compile(r"(\d+)\.(\d+)\.(\d+)(?:rc(\d+))?")
 _MAX_BIAS = 100.0  # it refuses a larger one
-# The penalty divides the bias that lifts an allowed token, and half of it is still enough.
-_MAX_PENALTY_WITH_ALLOWED = 2.0
 
 
 class _Model(msgspec.Struct):
@@ -44,21 +42,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _Details | None = None
-
-
-class _Reply(msgspec.Struct):
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
-    error: Any = None
-
-
-_EVENTS = msgspec.json.Decoder(_Reply)
+_EVENTS = msgspec.json.Decoder(Completion[_Choice])
 
 
 class TrtLlm(Adapter):
@@ -99,26 +83,21 @@ class TrtLlm(Adapter):
             return self._tokenizer.decode(token_ids)
         return "".join(pieces)
 
-    async def generate(self, call: Call) -> AsyncGenerator[Chunk]:
-        body = _body(call) | {"stream": True, "stream_options": {"include_usage": True}}
-        async with aclosing(self.client.stream("/v1/completions", body, _EVENTS)) as events:
-            async for event in events:
-                if event.error:
-                    raise self.client.failure(event.error)
-                if event.choices:
-                    reason = event.choices[0].finish_reason
-                    if reason not in (None, "stop", "length"):
-                        raise self.client.failure(f"it ended the request: {reason}")
-                    yield Chunk(event.choices[0].token_ids or (), is_last=reason is not None)
-                elif event.usage and (details := event.usage.prompt_tokens_details):
-                    yield Chunk((), cached_tokens=details.cached_tokens)
+    def generate(self, call: Call) -> AsyncGenerator[Chunk]:
+        return stream_completion(self.client, _body(call), _EVENTS, _chunk)
 
     async def _spell(self, token_id: int) -> str:
         prompt = self._tokenizer.encode("a", add_special_tokens=False)
         body = _body(Call(prompt=prompt, max_tokens=1, allowed=[token_id], ignore_eos=True))
         body |= {"detokenize": True, "skip_special_tokens": False}
-        reply = await self.client.post("/v1/completions", body, _Reply)
+        reply = await self.client.post(ROUTE, body, Completion[_Choice])
         return "".join(choice.text for choice in reply.choices)
+
+
+def _chunk(choice: _Choice) -> Chunk:
+    if (reason := choice.finish_reason) not in (None, "stop", "length"):
+        raise EngineError(f"it ended the request: {reason}")
+    return Chunk(choice.token_ids or (), is_last=reason is not None)
 
 
 def _body(call: Call) -> dict[str, Any]:
@@ -146,11 +125,6 @@ def _body(call: Call) -> dict[str, Any]:
 
 def _lifted_bias(call: Call) -> Mapping[int, float]:
     """Lifts the allowed ids alike, as they are after the penalty, and as far as it permits."""
-    if call.repetition_penalty > _MAX_PENALTY_WITH_ALLOWED:
-        raise Refusal(
-            "it cannot be held to some tokens with a repetition_penalty "
-            f"above {_MAX_PENALTY_WITH_ALLOWED:g}"
-        )
     seen = frozenset(call.prompt if call.repetition_penalty != 1 else ())
     scales = {each: call.repetition_penalty if each in seen else 1 for each in call.allowed}
     lift = min((_MAX_BIAS - call.bias.get(each, 0)) / scale for each, scale in scales.items())

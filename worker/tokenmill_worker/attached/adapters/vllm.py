@@ -1,7 +1,7 @@
 """vLLM, through /v1/completions."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,6 +10,7 @@ from tokenmill.engines import LONG_BIAS
 from tokenmill.events import Logprobs
 from tokenmill.grammar import lark_of
 from tokenmill_worker.attached.adapter import Adapter, Call, Chunk, Description, make_logprobs
+from tokenmill_worker.attached.adapters.completions import ROUTE, Completion, stream_completion
 from tokenmill_worker.attached.client import EngineError
 
 _ID_PREFIX = len("token_id:")
@@ -41,21 +42,7 @@ class _Choice(msgspec.Struct):
     prompt_logprobs: list[dict[int, _Score] | None] | None = None
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens_details: _Details | None = None
-
-
-class _Reply(msgspec.Struct):
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
-    error: Any = None
-
-
-_EVENTS = msgspec.json.Decoder(_Reply)
+_EVENTS = msgspec.json.Decoder(Completion[_Choice])
 
 
 class Vllm(Adapter):
@@ -88,20 +75,12 @@ class Vllm(Adapter):
         reply = await self.client.post("/detokenize", {"tokens": token_ids}, dict[str, Any])
         return str(reply.get("prompt"))
 
-    async def generate(self, call: Call) -> AsyncGenerator[Chunk]:
-        body = _body(call) | {"stream": True, "stream_options": {"include_usage": True}}
-        async with aclosing(self.client.stream("/v1/completions", body, _EVENTS)) as events:
-            async for event in events:
-                if event.error:
-                    raise self.client.failure(event.error)
-                if event.choices:
-                    yield _chunk(event.choices[0], call.logprobs)
-                elif event.usage and (details := event.usage.prompt_tokens_details):
-                    yield Chunk((), cached_tokens=details.cached_tokens)
+    def generate(self, call: Call) -> AsyncGenerator[Chunk]:
+        return stream_completion(self.client, _body(call), _EVENTS, partial(_chunk, call.logprobs))
 
     async def score(self, call: Call) -> list[Logprobs]:
         body = _body(call) | {"logprobs": None, "prompt_logprobs": call.logprobs}
-        reply = await self.client.post("/v1/completions", body, _Reply)
+        reply = await self.client.post(ROUTE, body, Completion[_Choice])
         rows = (reply.choices and reply.choices[0].prompt_logprobs) or []
         return [
             make_logprobs(
@@ -154,7 +133,7 @@ def _body(call: Call) -> dict[str, Any]:
     }
 
 
-def _chunk(choice: _Choice, num_alternatives: int | None) -> Chunk:
+def _chunk(num_alternatives: int | None, choice: _Choice) -> Chunk:
     logprobs = []
     if num_alternatives is not None and (given := choice.logprobs):
         logprobs = [
