@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from harness import MODEL
+from harness.stand_ins.options import Flaw
 from harness.waiting import wait_for
 from tests.ops.serving import TOKENMILL, environment, serving, wait_until_gone
 from tests.worker.attached.rig import Server
@@ -66,6 +67,12 @@ def test_a_job_that_keeps_killing_engines_fails(fleet, engine):
         engine.kill()
         wait_for(lambda: not fleet.live_workers(), "the worker to leave")
     assert fleet.job(job_id)["error"]["code"] == "attempts_exhausted"
+
+
+def test_a_worker_refuses_an_engine_that_breaks_the_contract(fleet, engine):
+    engine.stand_in.flaws.add(Flaw.DROPS_SPLIT_IDS)
+    worker = fleet.start_worker(**engine.settings, wait=False)
+    assert worker.wait() == 1 and "fails the check of its split characters: it sent" in worker.log
 
 
 def test_what_no_worker_can_honour_gets_a_400(fleet, card):

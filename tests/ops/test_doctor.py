@@ -4,6 +4,8 @@ import pytest
 from typer.testing import CliRunner
 
 from harness.redis_server import RedisServer
+from harness.stand_ins.options import Flaw
+from tests.worker.attached.rig import Server
 from tokenmill.errors import StartupError
 from tokenmill_ops import doctor
 from tokenmill_ops.cli import build_app
@@ -31,6 +33,17 @@ def test_it_goes_on_without_a_store_and_fails_with_a_kernel(tmp_path, monkeypatc
     status, lines = run(f"--redis-url=unix://{tmp_path}/absent.sock")
     assert "cannot reach" in lines[1]
     assert (status, lines[2].split()) == (1, ["rope", "FAILED", "off"])
+
+
+def test_it_checks_an_attached_engine(card):
+    with Server(card) as server:
+        url = server.settings["engine_url"]
+        flags = ["--engine=vllm", f"--engine-url={url}", f"--model={card.folder}"]
+        status, lines = run(*flags)
+        assert status == 0 and "split characters  ok       their ids arrive" in lines
+        server.stand_in.flaws.add(Flaw.OTHER_TOKENIZER)
+        status, lines = run(*flags)
+        assert (status, lines[1].split()[:2]) == (1, ["tokenizer", "FAILED"])
 
 
 @pytest.mark.slow

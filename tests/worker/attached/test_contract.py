@@ -1,13 +1,17 @@
 """The checks at start, as `tokenmill doctor --engine` prints them."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
 from harness.stand_ins.options import Flaw
-from harness.waiting import free_port
+from harness.waiting import free_port, wait_for
 from tests.worker.attached.rig import Server, attached_to
 from tokenmill.settings import EngineSettings
 from tokenmill_worker.attached import contract
-from tokenmill_worker.attached.connection import examine_engine
+from tokenmill_worker.attached.connection import Connection, examine_engine
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +59,20 @@ def test_what_an_engine_is_found_to_lack_is_refused(card, engine, flaw, uses):
             refusals = flawed.capacity.refusals
     assert refusals.keys() - sound.capacity.refusals.keys() == uses
     assert all(engine in refusals[use] and use.split(":")[0] in refusals[use] for use in uses)
+
+
+def test_an_engine_that_dies_in_its_checks_is_waited_for(card):
+    with (
+        Server(card, flaws={Flaw.STALLS}) as server,
+        ThreadPoolExecutor() as thread,
+        closing(Connection(EngineSettings(**server.settings), card, None, 60)) as connection,
+    ):
+        found = thread.submit(connection.examine, 60)
+        wait_for(lambda: server.stand_in.bodies, "the checks")
+        server.kill()
+        time.sleep(0.3)
+        server.start(flaws=())
+        assert {finding.verdict for finding in found.result().findings} <= {"ok", "warning"}
 
 
 def test_keys(card):

@@ -1,13 +1,14 @@
 """Brings an attached engine up: waits for the server, checks it, and sizes the worker to it."""
 
 import asyncio
+import ctypes
 import hashlib
 import logging
 import re
 import threading
 import time
 from collections.abc import Coroutine, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -101,6 +102,9 @@ class Connection:
 
         if self._process:
             self._process.is_quiet = True
+        # glibc keeps what parsing the tokenizer has freed: 130 MiB with a large vocabulary.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         return self._run(attach())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -120,12 +124,17 @@ class Connection:
         await self._adapter.client.close()
 
     async def _examine(self, wait_seconds: float) -> Examination:
-        model, description = await self._wait(wait_seconds)
-        context_length = description.context_length or self._card.context_length
-        contract = Contract(self._adapter, self._card, context_length, self._stall_seconds)
-        summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
-        findings = [Finding("engine", "ok", summary), *await contract.check()]
-        return Examination(model, description, findings, contract.lacks)
+        """An engine that goes away in the middle of its checks has not failed them."""
+        while True:
+            model, description = await self._wait(wait_seconds)
+            context_length = description.context_length or self._card.context_length
+            contract = Contract(self._adapter, self._card, context_length, self._stall_seconds)
+            summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
+            findings = [Finding("engine", "ok", summary), *await contract.check()]
+            with suppress(EngineError, TimeoutError):
+                if any(finding.verdict == "FAILED" for finding in findings):
+                    await asyncio.wait_for(self._adapter.identify(), _ANSWER_SECONDS)
+                return Examination(model, description, findings, contract.lacks)
 
     async def _wait(self, seconds: float) -> tuple[str, Description]:
         began = logged_at = time.monotonic()
