@@ -75,9 +75,7 @@ class Choice:
             try:
                 return await attempt()
             except Refusal as error:
-                raise JobFailure(
-                    "engine_refused", f"the engine refused this job: {error}"
-                ) from None
+                raise JobFailure("engine_refused", f"the engine refused it: {error}") from None
             except EngineError as error:
                 await self._context.confirm_engine()
                 logger.warning("a call for job %s failed: %s", self._context.job.id, error)
@@ -99,10 +97,8 @@ class Choice:
 
     async def _stream(self) -> None:
         context, output = self._context, self.output
-        length, outdating = (
-            len(output.token_ids),
-            context.calls.outdating(self.index, output.token_ids),
-        )
+        length = len(output.token_ids)
+        outdating = context.calls.outdating(self.index, output.token_ids)
         call = self._next_call(is_brief=bool(outdating) and not context.calls.is_greedy)
         try:
             offender = await self._follow(call, outdating if context.calls.is_greedy else ())
@@ -131,9 +127,8 @@ class Choice:
             min(limit, rules.num_tokens_owed or limit),
             banned=rules.standing_bans,
             allowed=allowed if len(allowed) <= context.adapter.max_allowed else (),
-            grammar=None
-            if output.token_ids
-            else context.rules.engine_grammar,  # none can resume one
+            # No engine can resume a grammar.
+            grammar=None if output.token_ids else context.rules.engine_grammar,
         )
 
     async def _follow(self, call: Call, outdating: Container[int]) -> int | None:

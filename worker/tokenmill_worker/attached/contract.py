@@ -109,9 +109,8 @@ class Contract:
 
     async def _stop_id(self) -> str:
         for eos in sorted(self._card.eos_token_ids)[:1]:
-            if (drawn := await self._draw(replace(self._call, max_tokens=2, allowed=[eos])))[
-                :1
-            ] != [eos]:
+            drawn = await self._draw(replace(self._call, max_tokens=2, allowed=[eos]))
+            if drawn[:1] != [eos]:
                 raise Breach(f"it sent the ids {drawn} for the stop token, {eos}")
         return "its id arrives"
 
