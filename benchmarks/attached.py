@@ -43,7 +43,7 @@ def attached(engine: str | None) -> None:
                 load = Clients(count)
                 taken = in_turns({k: partial(measure, url, load) for k, url in urls.items()}, 5)
                 ours, direct = taken["queue"], taken["direct"]
-                rates = ours["rate"], direct["rate"], ours["rate"] / direct["rate"]
+                rates = ours["rate"], direct["rate"], f"{ours['rate'] / direct['rate']:.3f}"
                 rows.append((name, count, *rates, ours["first"], direct["first"]))
     headings = "Output tokens/s", "Direct", "Ratio", "First token, ms", "Direct"
     print_table(("Engine", "Clients", *headings), rows)

@@ -93,7 +93,7 @@ class Adapter(ABC):
 
     @abstractmethod
     async def identify(self) -> str:
-        """Names the engine's model, if the engine is ready. It is called once a second."""
+        """Names the engine's model, if the engine is ready. It may be called every second."""
 
     @abstractmethod
     async def describe(self) -> Description: ...

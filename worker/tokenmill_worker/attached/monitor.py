@@ -54,9 +54,12 @@ class Monitor:
                 self._lose(f"it now serves {model}")
 
     async def _poll(self) -> None:
+        client = self._adapter.client
         while True:
+            reads = client.num_reads
             await asyncio.sleep(_POLL_SECONDS)
-            await self.confirm()
+            if client.num_reads == reads:  # tokens are proof enough
+                await self.confirm()
 
     async def _watch(self) -> None:
         # Counts its own wake-ups, not the clock, so that a frozen worker does not blame its engine.
