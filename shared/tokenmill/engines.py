@@ -57,7 +57,7 @@ def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
         "prompt_logprobs": params.prompt_logprobs is not None,
         "repetition_penalty": params.repetition_penalty != 1,
         "repetition_penalty:high": params.repetition_penalty > _HIGH_PENALTY and has_bans(params),
-        "seed": is_drawn and params.is_seeded,
+        "seed": is_drawn and not params.is_seed_drawn,
     }
     return [use for use, is_used in uses.items() if is_used]
 

@@ -18,8 +18,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     """For each choice. A choice also ends at the model's context length. 0 only scores."""
     seed: int
     """In [0, 2**64). A draw depends on the seed, the choice's index and the position."""
-    is_seeded: bool = False
-    """The client chose the seed. Some attached engines are slower with one."""
+    is_seed_drawn: bool = False
+    """The client gave no seed, so an attached engine, which may be slower with one, gets none."""
     n: int = 1
     """Choices for each prompt."""
 

@@ -124,7 +124,7 @@ def _sampling_params(
     return SamplingParams(
         max_tokens=max_tokens,
         seed=secrets.randbits(64) if stated.seed is None else stated.seed % 2**64,
-        is_seeded=stated.seed is not None,
+        is_seed_drawn=stated.seed is None,
         n=stated.n,
         **_filters(stated, model),
         presence_penalty=stated.presence_penalty,

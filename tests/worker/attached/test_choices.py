@@ -68,7 +68,7 @@ def test_corrections_find_the_best_legal_token(any_engine, card, pattern):
 
 
 def test_a_schema_holds_from_every_point_of_its_log(vllm, card):
-    job = make_job(card, PROMPT, max_tokens=200, is_seeded=True, grammar=json_grammar(SCHEMA))
+    job = make_job(card, PROMPT, max_tokens=200, grammar=json_grammar(SCHEMA))
     log = run_one(vllm[1], job)
     for cut in range(0, len(log), 7):
         resumed = run_one(vllm[1], job, log[:cut])
@@ -111,7 +111,7 @@ def test_corrections_keep_the_distribution(vllm, card):
     server, engine = vllm
     legal = [card.tokenizer.token_id(digit) for digit in "0158"]
     grammar = regex_grammar("[0158]")
-    job = make_job(card, PROMPT, n=400, max_tokens=1, min_tokens=1, is_seeded=True, grammar=grammar)
+    job = make_job(card, PROMPT, n=400, max_tokens=1, min_tokens=1, grammar=grammar)
     log = run_one(engine, job)
     counts = Counter(ids_of(log, choice)[0] for choice in range(400))
     shares = np.exp(server.stand_in.model.logits(PROMPT)[legal])
@@ -136,8 +136,8 @@ def test_rules_that_leave_no_token_fail_the_job(vllm, card):
 def test_a_seed_is_sent_only_if_the_client_chose_it(vllm, card):
     server, engine = vllm
     server.stand_in.bodies.clear()
-    run_one(engine, make_job(card, PROMPT, seed=7))
-    log = run_one(engine, make_job(card, PROMPT, seed=7, is_seeded=True, n=2))
+    run_one(engine, make_job(card, PROMPT, seed=7, is_seed_drawn=True))
+    log = run_one(engine, make_job(card, PROMPT, seed=7, n=2))
     seeds = [body["seed"] for body in server.stand_in.bodies]
     assert seeds[:2] == [None, 7] and seeds[2] not in (None, 7)
     assert ids_of(log, 0) != ids_of(log, 1)

@@ -51,7 +51,7 @@ class CallMaker:
             top_k=0 if self.is_greedy else params.top_k,
             top_p=1.0 if self.is_greedy else params.top_p,
             min_p=0.0 if self.is_greedy else params.min_p,
-            seed=seed if params.is_seeded and not self.is_greedy else None,
+            seed=None if params.is_seed_drawn or self.is_greedy else seed,
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
