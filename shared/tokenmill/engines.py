@@ -8,7 +8,7 @@ message for the client.
 from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
-from tokenmill.params import GREEDY_TEMPERATURE, SamplingParams
+from tokenmill.params import SamplingParams
 
 EngineName: TypeAlias = Literal["builtin", "vllm", "sglang", "trtllm", "llama.cpp"]
 
@@ -41,7 +41,6 @@ _BY_ENGINE: dict[str, dict[str, str]] = {
 
 
 def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
-    is_drawn = params.temperature > GREEDY_TEMPERATURE
     has_logprobs = params.logprobs is not None
     uses = {
         "cache_salt": cache_salt,
@@ -52,12 +51,12 @@ def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
         "logprobs": has_logprobs,
         "logprobs:reshaped": has_logprobs and _reshapes_logits(params),
         "logprobs_mode": has_logprobs and params.logprobs_mode != "raw",
-        "min_p": is_drawn and params.min_p,
+        "min_p": not params.is_greedy and params.min_p,
         "presence_penalty": params.presence_penalty,
         "prompt_logprobs": params.prompt_logprobs is not None,
         "repetition_penalty": params.repetition_penalty != 1,
         "repetition_penalty:high": params.repetition_penalty > _HIGH_PENALTY and has_bans(params),
-        "seed": is_drawn and not params.is_seed_drawn,
+        "seed": not params.is_greedy and not params.is_seed_drawn,
     }
     return [use for use, is_used in uses.items() if is_used]
 
@@ -85,11 +84,10 @@ def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str
 
 def _reshapes_logits(params: SamplingParams) -> bool:
     """Whether logprobs that are taken as the token is drawn would differ from the model's own."""
-    is_drawn = params.temperature > GREEDY_TEMPERATURE
     filters = params.temperature, params.top_k, params.top_p, params.min_p
     penalties = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
     return (
-        (is_drawn and filters != (1, 0, 1, 0))
+        (not params.is_greedy and filters != (1, 0, 1, 0))
         or penalties != (1, 0, 0)
         or bool(params.logit_bias)
         or has_bans(params)

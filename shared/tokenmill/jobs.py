@@ -1,5 +1,6 @@
 """A job: everything that a worker needs to produce the same output on every attempt."""
 
+import json
 import re
 import secrets
 import time
@@ -72,6 +73,11 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.params.n
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Equal for just those jobs that may share cached prefixes."""
+        return json.dumps([self.tenant, self.cache_salt]).encode()
 
 
 class Announcement(msgspec.Struct, frozen=True):

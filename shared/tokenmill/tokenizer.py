@@ -50,8 +50,7 @@ class Tokenizer:
     def id_of(self, data: bytes) -> int | None:
         """The token that adds just these bytes, which are part of a character."""
         if "ByteLevel" in self._decoders:
-            letters = {byte[0]: char for char, byte in self._byte_alphabet.items()}
-            return self.token_id("".join(letters[byte] for byte in data))
+            return self.token_id("".join(self._byte_letters[byte] for byte in data))
         return self.token_id(f"<0x{data.hex().upper()}>")
 
     def _find_bytes(self, token_id: int) -> bytes:
@@ -82,3 +81,7 @@ class Tokenizer:
         hidden = [byte for byte in range(256) if byte not in visible]
         alphabet = {chr(byte): bytes([byte]) for byte in visible}
         return alphabet | {chr(0x100 + i): bytes([byte]) for i, byte in enumerate(hidden)}
+
+    @cached_property
+    def _byte_letters(self) -> dict[int, str]:
+        return {byte[0]: char for char, byte in self._byte_alphabet.items()}

@@ -21,7 +21,7 @@ class CacheUse:
         self._lengths: dict[str, Counter[int | None]] = {}  # by choice, and None for the prompt
 
     def add(self, job: Job, log: Sequence[Event]) -> None:
-        prompt, link = max(job.prompts, key=len), hash((job.tenant, job.cache_salt))
+        prompt, link = max(job.prompts, key=len), hash(job.cache_scope)
         ends = range(_BLOCK, len(prompt) + 1, _BLOCK) if self._shares_prefixes else ()
         blocks = [link := hash((link, *prompt[end - _BLOCK : end])) for end in ends]
         self.num_tokens += len(prompt) - _BLOCK * sum(each in self._holders for each in blocks)

@@ -5,12 +5,10 @@ began, such as a penalty, is put right here with a bias.
 """
 
 import hashlib
-import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence, Set
 
 from tokenmill.jobs import Job
-from tokenmill.params import GREEDY_TEMPERATURE
 from tokenmill_worker.attached.adapter import Adapter, Call
 
 _BAN = -100.0  # engines clamp a bias to this
@@ -23,8 +21,7 @@ class CallMaker:
 
     def __init__(self, job: Job, adapter: Adapter, max_bias: int) -> None:
         self.max_bias = max_bias
-        self.is_greedy = job.params.temperature <= GREEDY_TEMPERATURE
-        self.salt = hashlib.sha256(json.dumps([job.tenant, job.cache_salt]).encode()).hexdigest()
+        self.salt = hashlib.sha256(job.cache_scope).hexdigest()
         self._job = job
         self._params = job.params
         self._adapter = adapter
@@ -47,11 +44,11 @@ class CallMaker:
         return Call(
             prompt=prompt + output,
             max_tokens=max_tokens,
-            temperature=0.0 if self.is_greedy else params.temperature,
-            top_k=0 if self.is_greedy else params.top_k,
-            top_p=1.0 if self.is_greedy else params.top_p,
-            min_p=0.0 if self.is_greedy else params.min_p,
-            seed=None if params.is_seed_drawn or self.is_greedy else seed,
+            temperature=0.0 if params.is_greedy else params.temperature,
+            top_k=0 if params.is_greedy else params.top_k,
+            top_p=1.0 if params.is_greedy else params.top_p,
+            min_p=0.0 if params.is_greedy else params.min_p,
+            seed=None if params.is_seed_drawn or params.is_greedy else seed,
             repetition_penalty=params.repetition_penalty,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,

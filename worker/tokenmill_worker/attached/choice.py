@@ -97,11 +97,11 @@ class Choice:
 
     async def _stream(self) -> None:
         context, output = self._context, self.output
-        length = len(output.token_ids)
+        length, is_greedy = len(output.token_ids), context.job.params.is_greedy
         outdating = context.calls.outdating(self.index, output.token_ids)
-        call = self._next_call(is_brief=bool(outdating) and not context.calls.is_greedy)
+        call = self._next_call(is_brief=bool(outdating) and not is_greedy)
         try:
-            offender = await self._follow(call, outdating if context.calls.is_greedy else ())
+            offender = await self._follow(call, outdating if is_greedy else ())
         except EngineError:
             if call.grammar is None:
                 raise

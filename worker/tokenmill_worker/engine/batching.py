@@ -1,7 +1,6 @@
 """The batching engine. A step schedules, runs the model, samples and detokenises."""
 
 import itertools
-import json
 import time
 from collections import abc
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -76,10 +75,9 @@ class BatchingEngine:
             self.abort(job.id)
         if log and isinstance(log[-1], Ended):
             return
-        salt = json.dumps([job.tenant, job.cache_salt]).encode()
         progress = self._jobs[job.id] = Progress(
             job,
-            Group(priority, next(self._arrivals), salt),
+            Group(priority, next(self._arrivals), job.cache_scope),
             OutputRules(job.params, self._tokenizer, self._eos_token_ids),
             context_length=self._context_length,
             window=self.capacity.sequences,
