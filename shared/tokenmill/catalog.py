@@ -43,6 +43,11 @@ class ModelCard:
     exact_fingerprint: str = ""
     """Of the whole config and tokenizer as they are written. Release 1 knows no other."""
 
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of a multimodal config, or else the whole."""
+        return self.config.get("text_config") or self.config
+
     def with_context_at_most(self, limit: int | None) -> Self:
         return replace(self, context_length=min(self.context_length, limit or self.context_length))
 
