@@ -31,7 +31,6 @@ def edit_tensors(folder, edit):
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2.input_layernorm.weight'"),
         ({"tie_word_embeddings": False}, "no tensor 'lm_head.weight'"),
         ({"intermediate_size": 64}, r"gate_proj.weight' has shape \[107, 72\].*\[64, 72\]"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ({"num_key_value_heads": 4}, "6 attention heads cannot share 4"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "config.json has no 'factor'"),
@@ -82,6 +81,7 @@ def test_a_checkpoint_without_the_model_prefix_loads(tmp_path):
     ("changes", "reason"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "already quantised"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "part of each head"),

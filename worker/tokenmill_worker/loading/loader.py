@@ -115,11 +115,6 @@ def _load_on_gpu(
 def _check_request(card: ModelCard, device: str, quantize: str | None, reason: str | None) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no CUDA device")
-    if reason is None and card.config.get("quantization_config"):
-        raise StartupError(
-            f"model {card.name!r} is already quantised: serve its 16-bit original, "
-            "with --quantize int8 if you like"
-        )
     if quantize and device != "cpu":
         raise StartupError(f"--quantize {quantize} is for CPUs only")
     if quantize and reason is not None:

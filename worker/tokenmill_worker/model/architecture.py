@@ -34,6 +34,8 @@ class Architecture:
 
 def why_not_native(config: dict[str, Any]) -> str | None:
     """What keeps the decoder from running this model, if anything does."""
+    if config.get("quantization_config"):
+        return "it is already quantised"
     if (family := config.get("model_type")) not in _FAMILY_DEFAULTS:
         return f"its model_type is {family!r}"
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
