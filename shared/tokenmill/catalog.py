@@ -17,6 +17,8 @@ _METADATA_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -35,7 +37,8 @@ class ModelCard:
     config: dict[str, Any]
     generation_config: dict[str, Any]
     tokenizer_config: dict[str, Any]
-    """With special_tokens_map.json and chat_template.jinja merged in."""
+    """With special_tokens_map.json and the chat templates' files merged in. `chat_template` is a
+    source, a dict from name to source, or tokenizer_config.json's list of named sources."""
     tokenizer: Tokenizer
     vocab_size: int
     context_length: int
@@ -80,8 +83,11 @@ def pin_model(model: str) -> str:
     return f"{name}={repository}@{locate(source, _METADATA_FILES).name}"
 
 
-def open_model(model: str, *, weights: bool = False) -> ModelCard:
-    """Reads a `--model` value's card, downloading what is missing: the weights only if asked."""
+def open_model(model: str, *, weights: bool = False, max_model_len: int | None = None) -> ModelCard:
+    """Reads a `--model` value's card, downloading what is missing: the weights only if asked.
+
+    `max_model_len` shortens the model's context, or supplies it if the model states none.
+    """
     name, source = split_model(model)
     folder = locate(source, _METADATA_FILES + (_WEIGHT_FILES if weights else []))
     for required in ("config.json", "tokenizer.json"):
@@ -107,7 +113,7 @@ def open_model(model: str, *, weights: bool = False) -> ModelCard:
         context_length=_context_length(text_config),
         eos_token_ids=_eos_token_ids(tokenizer, tokenizer_config, text_config, generation_config),
         exact_fingerprint=exact_fingerprint(config, tokenizer.definition),
-    )
+    ).with_context_at_most(max_model_len)
 
 
 def locate(source: str, patterns: list[str]) -> Path:
@@ -156,13 +162,33 @@ def _read_tokenizer(path: Path) -> Tokenizer:
 def _read_tokenizer_config(folder: Path) -> dict[str, Any]:
     merged = _read_json(folder / "special_tokens_map.json")
     merged |= _read_json(folder / "tokenizer_config.json")
-    if (template := folder / "chat_template.jinja").is_file():
-        merged["chat_template"] = template.read_text(encoding="utf-8")
+    if template := _read_chat_template(folder, merged.get("chat_template")):
+        merged["chat_template"] = template
     # Older files spell a special token as an object around its text.
     return {
         key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
         for key, value in merged.items()
     }
+
+
+def _read_chat_template(folder: Path, inline: Any) -> Any:
+    """Jinja files come first, then a multimodal processor's file, then the tokenizer's config."""
+    older = _read_json(folder / "chat_template.json").get("chat_template") or inline
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").is_file():
+        files = {"default": default} | files
+    if not files:
+        return older
+    named = {"default": older} if isinstance(older, str) else {}
+    named |= {name: _read_text(path) for name, path in files.items()}
+    return named["default"] if named.keys() == {"default"} else named
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not valid UTF-8: {error}") from error
 
 
 def _context_length(config: dict[str, Any]) -> int:
