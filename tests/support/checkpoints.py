@@ -27,11 +27,54 @@ BASE_CONFIG = {
     "bos_token_id": None,
     "eos_token_id": 256,
 }
+# With an epsilon so large that a mistake in folding them into it shows.
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.19,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+    "rms_norm_eps": 0.02,
+}
+SHORT_CONTEXT = 40
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1 + pair / 8 for pair in range(9)],
+    "long_factor": [1.5**pair for pair in range(9)],
+}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {"sliding_window": 37, "head_dim": 40},
     "qwen2": {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
     "qwen3": {"head_dim": 64, "num_attention_heads": 10, "rope_theta": 1e6},
+    "granite": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
+    "granitemoehybrid": MULTIPLIERS
+    | {
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 91,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 4,
+        "tie_word_embeddings": True,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "num_hidden_layers": 3, "pad_token_id": None},
+    "gemma3_text": {
+        "head_dim": 40,
+        "query_pre_attn_scalar": 17,
+        "num_hidden_layers": 3,
+        "sliding_window": 21,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": True,
+    },
+    "phi3": {
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": SHORT_CONTEXT,
+        "rope_scaling": LONGROPE,
+        "sliding_window": 70,
+        "pad_token_id": None,
+    },
 }
 
 
@@ -42,6 +85,8 @@ def make_checkpoint(folder, family="llama", *, dtype=torch.bfloat16, shards=1, s
     (folder / "config.json").write_text(json.dumps(config))
     generator = torch.Generator().manual_seed(seed)
     tensors = {name: _random(name, shape, generator).to(dtype) for name, shape in _shapes(config)}
+    if family == "gemma3_text":  # it adds 1 to a norm's weight
+        tensors |= {name: tensor - 1 for name, tensor in tensors.items() if "norm" in name}
     _write_tensors(folder, tensors, shards)
     _write_tokenizer(folder)
     return folder
@@ -64,8 +109,22 @@ def _shapes(config):
         "mlp.down_proj": (hidden, inner, mlp_bias),
     }
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family == "qwen3":
+    if family in ("qwen3", "gemma3_text"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+    if family == "gemma3_text":
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if family == "phi3":
+        projections = {
+            "self_attn.qkv_proj": (queries + 2 * keys, hidden, False),
+            "self_attn.o_proj": (hidden, queries, False),
+            "mlp.gate_up_proj": (2 * inner, hidden, False),
+            "mlp.down_proj": (hidden, inner, False),
+        }
+    if family == "granitemoehybrid":
+        inner = config["shared_intermediate_size"]
+        projections = {name: sizes for name, sizes in projections.items() if "attn" in name}
+        projections["shared_mlp.input_linear"] = (2 * inner, hidden, False)
+        projections["shared_mlp.output_linear"] = (hidden, inner, False)
 
     yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
     for layer in range(config["num_hidden_layers"]):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import FAMILIES, make_checkpoint
+from tests.support.checkpoints import make_checkpoint
 from tests.worker.model.driver import load, logits_alone, make_batch, random_tokens
 from tokenmill_worker.kernels.interface import Geometry, Projection
 from tokenmill_worker.kernels.reference.forward import TorchKernels, TorchStep
@@ -19,6 +19,10 @@ STORAGES = {
     "float32": (torch.float32, None),
     "int8": (torch.bfloat16, "int8"),
 }
+CASES = [
+    *zip(["llama", "mistral", "qwen2", "qwen3"], STORAGES, strict=True),
+    *((family, "int8") for family in ["granitemoehybrid", "smollm3", "gemma3_text", "phi3"]),
+]
 
 
 def mixed_logits(model):
@@ -30,7 +34,7 @@ def mixed_logits(model):
     return torch.cat([model.forward(make_batch(runs)).clone() for runs in (first, second)])
 
 
-@pytest.mark.parametrize(("family", "storage"), list(zip(FAMILIES, STORAGES, strict=True)))
+@pytest.mark.parametrize(("family", "storage"), CASES)
 def test_the_cpu_kernels_match_their_twins(tmp_path, family, storage):
     dtype, quantize = STORAGES[storage]
     folder = make_checkpoint(tmp_path, family, dtype=dtype)
@@ -90,6 +94,7 @@ def test_a_step_may_want_no_logits(poisoned, kernels):
         ("block_tables", [[32]], "block that the cache does not have"),
         ("logit_rows", [2], "logit_rows"),
         ("logit_rows", [1, 1], "logit_rows"),
+        ("is_short", [1, 1], "is_short"),
     ],
 )
 def test_a_malformed_batch_is_refused_before_it_can_touch_memory(poisoned, field, value, message):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.checkpoints import make_checkpoint
+from tests.support.checkpoints import LONGROPE, make_checkpoint
 from tests.worker.model.driver import generate_greedily, load, logits_alone, random_tokens
 
 KERNEL_SETS = ["auto", "torch"]
@@ -41,6 +41,37 @@ VARIANTS = {
     "llama3": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 500.0}),
     "yarn": ("qwen3", {"rope_scaling": YARN}),
     "rope_parameters": ("mistral", {"rope_parameters": TUNED_YARN | {"rope_theta": 900.0}}),
+    "an original context beside the scaling": (
+        "qwen3",
+        {"rope_scaling": YARN, "original_max_position_embeddings": 32},
+    ),
+    "granite": ("granite", {}),
+    "granite 4": ("granitemoehybrid", {}),
+    "granite 4 without rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "smollm3": ("smollm3", {}),
+    "smollm3 with windows": (
+        "smollm3",
+        {"no_rope_layers": [0, 1, 0], "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "gemma 3": ("gemma3_text", {}),
+    "gemma 3 as transformers 5 writes it": (
+        "gemma3_text",
+        {
+            "attention_bias": True,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+            "rope_scaling": None,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 700.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+            },
+        },
+    ),
+    "phi 3": ("phi3", {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": 9}),
+    "phi 4 past its original context": ("phi3", {}),
+    "longrope by its first name": (
+        "phi3",
+        {"rope_scaling": LONGROPE | {"type": "su", "attention_factor": 1.4}},
+    ),
 }
 
 

@@ -46,6 +46,11 @@ class Batch:
     block_tables: Indices  # [sequences, longest table], padded with 0
     logit_rows: Indices  # [rows], ascending and possibly empty: the tokens whose logits are wanted
     tables: Tables = field(init=False)
+    is_short: npt.NDArray[np.bool_] | None
+    """[sequences]: those that take LongRoPE's short frequencies, by default none.
+
+    A sequence's cached keys and values hold only for as long as its mark stays the same.
+    """
 
     def __init__(
         self,
@@ -54,12 +59,14 @@ class Batch:
         query_starts: Indices,
         block_tables: Indices | Tables,
         logit_rows: Indices,
+        is_short: npt.NDArray[np.bool_] | None = None,
     ) -> None:
         keep = partial(object.__setattr__, self)
         keep("token_ids", token_ids)
         keep("positions", positions)
         keep("query_starts", query_starts)
         keep("logit_rows", logit_rows)
+        keep("is_short", is_short)
         if not isinstance(block_tables, Tables):
             keep("block_tables", block_tables)
             block_tables = Tables.of_rows(block_tables)

@@ -6,7 +6,7 @@ packed weights, `Cache` is one layer's keys and values, and `Rows` is one activa
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
 import torch
 
@@ -20,6 +20,20 @@ Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
 Vector_contra = TypeVar("Vector_contra", contravariant=True)
 Cache_contra = TypeVar("Cache_contra", contravariant=True)
 
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    """How a layer turns its queries and keys. Pair i of a head is items i and i + head_dim / 2."""
+
+    frequencies: tuple[float, ...] = ()
+    """Radians per position, for the leading pairs. Any others stay as they are."""
+    magnitude: float = 1.0
+    """Multiplies the cosines and sines of those pairs."""
+    short_frequencies: tuple[float, ...] = ()
+    """If there are any, they are for the sequences that `Batch.is_short` marks."""
+
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
@@ -30,9 +44,22 @@ class Geometry:
     head_dim: int
     norm_epsilon: float
     rope_frequencies: tuple[float, ...]
-    """[head_dim / 2]: radians per position. Element i turns with element i + head_dim / 2."""
+    """With the next two fields, the first `Rope`, which is most models' only one."""
     rope_magnitude: float
-    """Multiplies the cosines and sines."""
+    rope_short_frequencies: tuple[float, ...] = ()
+    other_ropes: tuple[Rope, ...] = ()
+    attention_gain: float = 1.0
+    """Multiplies attention's scores, beside the usual 1 / sqrt(head_dim)."""
+    activation: Activation = "silu"
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        first = Rope(self.rope_frequencies, self.rope_magnitude, self.rope_short_frequencies)
+        return first, *self.other_ropes
+
+    @property
+    def has_short_frequencies(self) -> bool:
+        return any(rope.short_frequencies for rope in self.ropes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +77,12 @@ class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
     again, except that the results of `select` hold for the whole step.
     """
 
-    def embed(self, table: Matrix_contra) -> Rows:
-        """The table's row for each of the batch's tokens."""
+    def embed(self, table: Matrix_contra, scale: float = 1.0) -> Rows:
+        """The table's row for each of the batch's tokens, times `scale`."""
+        ...
+
+    def norm(self, update: Rows, weight: Vector_contra) -> Rows:
+        """The RMS norm of a matrix's result, for `add_norm` to take as its update."""
         ...
 
     def add_norm(
@@ -63,13 +94,20 @@ class Step(Protocol[Matrix_contra, Vector_contra, Cache_contra, Rows]):
     def linear(self, rows: Rows, matrix: Matrix_contra) -> Rows: ...
 
     def gated_linear(self, rows: Rows, matrix: Matrix_contra) -> Rows:
-        """`silu(gate(rows)) * up(rows)`, for a matrix from `pack_gated`."""
+        """`activation(gate(rows)) * up(rows)`, for a matrix from `pack_gated`."""
         ...
 
     def rotate_and_cache(
-        self, qkv: Rows, cache: Cache_contra, norms: tuple[Vector_contra, Vector_contra] | None
+        self,
+        qkv: Rows,
+        cache: Cache_contra,
+        norms: tuple[Vector_contra, Vector_contra] | None,
+        rope: int = 0,
     ) -> Rows:
-        """Applies the query and key `norms` and RoPE, caches keys and values, returns queries."""
+        """Applies the query and key `norms` and RoPE, caches keys and values, returns queries.
+
+        `rope` is an index into `Geometry.ropes`.
+        """
         ...
 
     def attend(self, queries: Rows, cache: Cache_contra, window: int | None) -> Rows:
@@ -96,7 +134,9 @@ class Kernels(Protocol[Matrix, Vector, Cache, Rows]):
 
     def pack_gated(self, gate: Projection, up: Projection) -> Matrix: ...
 
-    def pack_vector(self, weight: torch.Tensor) -> Vector: ...
+    def pack_vector(self, weight: torch.Tensor) -> Vector:
+        """A norm's weight. It stays in float32, so that a constant can be folded into it."""
+        ...
 
     def new_cache(self, num_blocks: int) -> Cache: ...
 

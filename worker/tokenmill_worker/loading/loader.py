@@ -27,6 +27,8 @@ class NativeModel:
     run: Callable[[Batch], torch.Tensor]
     fallbacks: Sequence[str] = ()
     """What failed its check on the device, and is not in use."""
+    short_context: int = 0
+    """With LongRoPE, the longest sequence that `Batch.is_short` should mark."""
 
     def forward(self, batch: Batch) -> torch.Tensor:
         return self.run(batch)
@@ -48,6 +50,8 @@ def load_model(
     """Loads the weights and makes the KV cache, or raises StartupError with the reason."""
     reason = why_not_native(card.config)
     _check_request(card, device, quantize, reason)
+    if reason is None and device == "cuda":
+        reason = _why_not_on_this_gpu(read_architecture(card.config))
     if threads is not None:
         torch.set_num_threads(threads)
     if reason is not None:
@@ -95,7 +99,7 @@ def _load_on_cpu(
     num_blocks = -(-tokens // kernels.block_size)
     caches = [kernels.new_cache(num_blocks) for _ in decoder.layers]
     forward = kernels.bind(partial(decoder.logits, caches))
-    return NativeModel(num_blocks, kernels.block_size, forward)
+    return NativeModel(num_blocks, kernels.block_size, forward, (), architecture.short_context)
 
 
 def _load_on_gpu(
@@ -109,7 +113,14 @@ def _load_on_gpu(
     runner = loader.load(
         lambda chosen: WeightReader(checkpoint, architecture, chosen).read_decoder(), kernels
     )
-    return NativeModel(runner.num_blocks, runner.block_size, runner.forward, loader.fallbacks)
+    sizes = runner.num_blocks, runner.block_size
+    return NativeModel(*sizes, runner.forward, loader.fallbacks, architecture.short_context)
+
+
+def _why_not_on_this_gpu(architecture: Architecture) -> str | None:
+    if architecture.needs_bfloat16 and compute_dtype(torch.device("cuda")) is torch.float16:
+        return "it may overflow float16, which the kernels use on cards before Ampere"
+    return None
 
 
 def _check_request(card: ModelCard, device: str, quantize: str | None, reason: str | None) -> None:

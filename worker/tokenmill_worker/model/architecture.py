@@ -1,20 +1,16 @@
-"""Reads a config.json of the Llama, Mistral, Qwen2 or Qwen3 family."""
+"""Reads the config.json of a native family into what the decoder and its kernels need."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill.errors import StartupError
-from tokenmill_worker.kernels.interface import Geometry
+from tokenmill_worker.kernels.interface import Geometry, Rope
 from tokenmill_worker.model import rope
-
-# What transformers assumes for a field that a family's config leaves out.
-_QWEN_DEFAULTS = {"sliding_window": 4096, "max_window_layers": 28, "num_key_value_heads": 32}
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": _QWEN_DEFAULTS,
-    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
-}
+from tokenmill_worker.model.families.base import Family, LayerTensors
+from tokenmill_worker.model.families.registry import find_family
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,85 +26,104 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
+    ropes: tuple[int, ...] = ()
+    """Each layer's index into `geometry.ropes`. By default all take the first."""
+    rotary_dim: int | None = None
+    """The leading items of a checkpoint's head that RoPE turns, if not all."""
+    short_context: int = 0
+    """With LongRoPE, the longest sequence that takes the short frequencies."""
+    tensors: LayerTensors = field(default_factory=LayerTensors)
+    norm_offset: float = 0.0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    needs_bfloat16: bool = False
+
+    def rope_of(self, layer: int) -> int:
+        return self.ropes[layer] if self.ropes else 0
 
 
 def why_not_native(config: dict[str, Any]) -> str | None:
     """What keeps the decoder from running this model, if anything does."""
     if config.get("quantization_config"):
         return "it is already quantised"
-    if (family := config.get("model_type")) not in _FAMILY_DEFAULTS:
-        return f"its model_type is {family!r}"
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        return f"its activation is {activation!r}"
-    parameters = rope.rope_parameters(config)
-    if parameters["rope_type"] not in rope.KINDS:
-        return f"its RoPE type is {parameters['rope_type']!r}"
-    if parameters["partial_rotary_factor"] != 1:
-        return "its RoPE turns only part of each head"
-    if any(isinstance(value, dict) for value in parameters.values()):
-        return "its RoPE differs between layers"
-    if others := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has layers of type {min(others)!r}"
-    return None
+    with _naming_the_fault():
+        family = find_family(config)
+        return family if isinstance(family, str) else family.objection()
 
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
+    """`config` is the whole config.json, of a multimodal checkpoint too."""
+    with _naming_the_fault():
+        if isinstance(family := find_family(config), str):
+            raise StartupError(f"the model is of no native family: {family}")
+        return _read_architecture(family)
+
+
+@contextmanager
+def _naming_the_fault() -> Iterator[None]:
     try:
-        return _read_architecture(_FAMILY_DEFAULTS[config["model_type"]] | config)
+        yield
     except KeyError as error:
         raise StartupError(f"the model's config.json has no {error}") from error
-    except (TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise StartupError(f"the model's config.json is not valid: {error}") from error
 
 
-def _read_architecture(config: dict[str, Any]) -> Architecture:
-    family = config["model_type"]
-    attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+def _read_architecture(family: Family) -> Architecture:
+    config, biases, scales = family.config, family.biases(), family.scales()
+    hidden_size = family.size("hidden_size")
+    head_dim = family.size("head_dim", hidden_size // family.size("num_attention_heads"))
+    if head_dim % 2:
+        raise ValueError(f"RoPE needs an even head size, not {head_dim}")
+    parameters = family.ropes()
+    by_layer = [rope.read_rope(each, config, head_dim) if each else Rope() for each in parameters]
+    ropes = list(dict.fromkeys(by_layer))
+    rotary_dim = 2 * max(len(each.frequencies) for each in ropes)
     return Architecture(
-        vocab_size=_size(config, "vocab_size"),
-        hidden_size=_size(config, "hidden_size"),
-        intermediate_size=_size(config, "intermediate_size"),
-        geometry=_read_geometry(config),
-        windows=_read_windows(config),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-        qk_norm=family == "qwen3",
+        vocab_size=family.size("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=family.size(family.intermediate_size_field),
+        geometry=_read_geometry(family, head_dim, ropes),
+        windows=_read_windows(family),
+        qkv_bias=biases.qkv,
+        output_bias=biases.output,
+        mlp_bias=biases.mlp,
+        qk_norm=family.has_qk_norms,
         tied_embeddings=bool(config.get("tie_word_embeddings")),
+        ropes=tuple(map(ropes.index, by_layer)) if len(ropes) > 1 else (),
+        rotary_dim=rotary_dim if 0 < rotary_dim < head_dim else None,
+        short_context=max(rope.short_context(each) if each else 0 for each in parameters),
+        tensors=family.tensors,
+        norm_offset=family.norm_offset,
+        embedding_scale=scales.embedding,
+        logit_scale=scales.logits,
+        needs_bfloat16=family.needs_bfloat16,
     )
 
 
-def _read_geometry(config: dict[str, Any]) -> Geometry:
-    heads = _size(config, "num_attention_heads")
-    kv_heads = _size(config, "num_key_value_heads", default=heads)
-    head_dim = _size(config, "head_dim", default=config["hidden_size"] // heads)
+def _read_geometry(family: Family, head_dim: int, ropes: list[Rope]) -> Geometry:
+    heads = family.size("num_attention_heads")
+    kv_heads = family.size("num_key_value_heads", default=heads)
     if heads % kv_heads:
         raise ValueError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
-    if head_dim % 2:
-        raise ValueError(f"RoPE needs an even head size, not {head_dim}")
-    frequencies, magnitude = rope.rope_frequencies(config, head_dim)
-    epsilon = float(config.get("rms_norm_eps", 1e-6))
-    return Geometry(heads, kv_heads, head_dim, epsilon, tuple(frequencies.tolist()), magnitude)
+    scale = family.scales().attention
+    return Geometry(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_epsilon=family.norm_epsilon(),
+        rope_frequencies=ropes[0].frequencies,
+        rope_magnitude=ropes[0].magnitude,
+        rope_short_frequencies=ropes[0].short_frequencies,
+        other_ropes=tuple(ropes[1:]),
+        attention_gain=1.0 if scale is None else scale * math.sqrt(head_dim),
+        activation=family.activation,
+    )
 
 
-def _read_windows(config: dict[str, Any]) -> tuple[int | None, ...]:
-    family, layers = config["model_type"], _size(config, "num_hidden_layers")
-    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
-    if not slides or config["sliding_window"] is None:
-        return (None,) * layers
-    window = _size(config, "sliding_window")
-    if kinds := config.get("layer_types"):
-        if len(kinds) != layers:
-            raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    first = 0 if family == "mistral" else config["max_window_layers"]
-    return tuple(window if layer >= first else None for layer in range(layers))
-
-
-def _size(config: dict[str, Any], field: str, default: int | None = None) -> int:
-    if default is not None and config.get(field) is None:
-        return default
-    size = config[field]
-    if not isinstance(size, int) or size < 1:
-        raise ValueError(f"{field} is {size!r}, not a positive integer")
-    return size
+def _read_windows(family: Family) -> tuple[int | None, ...]:
+    has_window = family.config.get("sliding_window") is not None
+    return tuple(
+        family.size("sliding_window") if slides and has_window else None
+        for slides in family.sliding_layers()
+    )

@@ -17,6 +17,9 @@ class Layer(Generic[Matrix, Vector]):
     mlp_norm: Vector
     gate_up: Matrix
     down: Matrix
+    rope: int = 0
+    update_norms: tuple[Vector, Vector] | None = None
+    """For the results of attention and of the MLP."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +28,24 @@ class Decoder(Generic[Matrix, Vector]):
     layers: Sequence[Layer[Matrix, Vector]]
     final_norm: Vector
     head: Matrix
+    embedding_scale: float = 1.0
 
     def logits(self, caches: Sequence[Cache], step: Step[Matrix, Vector, Cache, Rows]) -> Rows:
-        update, residual = step.embed(self.embedding), None
+        update, residual = step.embed(self.embedding, self.embedding_scale), None
         for layer, cache in zip(self.layers, caches, strict=True):
             normed, residual = step.add_norm(update, residual, layer.attention_norm)
-            queries = step.rotate_and_cache(step.linear(normed, layer.qkv), cache, layer.qk_norms)
+            qkv = step.linear(normed, layer.qkv)
+            queries = step.rotate_and_cache(qkv, cache, layer.qk_norms, layer.rope)
             attended = step.attend(queries, cache, layer.window)
             if layer is self.layers[-1]:
                 # Every key and value is cached now, so the other tokens have done their part.
                 attended, residual = step.select(attended), step.select(residual)
             update = step.linear(attended, layer.output)
+            if layer.update_norms:
+                update = step.norm(update, layer.update_norms[0])
             normed, residual = step.add_norm(update, residual, layer.mlp_norm)
             update = step.linear(step.gated_linear(normed, layer.gate_up), layer.down)
+            if layer.update_norms:
+                update = step.norm(update, layer.update_norms[1])
         normed, _ = step.add_norm(update, residual, self.final_norm)
         return step.linear(normed, self.head)

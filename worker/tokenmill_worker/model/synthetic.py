@@ -50,15 +50,16 @@ def random_decoder(
         empty = torch.empty(shape, dtype=torch.bfloat16, device=device)
         return empty.normal_(mean, spread, generator=generator)
 
-    def projection(outputs: int, inputs: int) -> Projection:
-        return Projection(noise(0, inputs**-0.5, outputs, inputs))
+    def projection(outputs: int, inputs: int, gain: float = 1.0) -> Projection:
+        return Projection(noise(0, gain * inputs**-0.5, outputs, inputs))
 
-    def matrix(outputs: int, inputs: int) -> Matrix:
-        return kernels.pack_matrix(projection(outputs, inputs))
+    def matrix(outputs: int, inputs: int, gain: float = 1.0) -> Matrix:
+        return kernels.pack_matrix(projection(outputs, inputs, gain))
 
     def norm(size: int) -> Vector:
         return kernels.pack_vector(noise(1, 0.2, size))
 
+    has_update_norms = architecture.tensors.update_norms is not None
     layers = [
         Layer(
             attention_norm=norm(hidden),
@@ -69,12 +70,15 @@ def random_decoder(
             mlp_norm=norm(hidden),
             gate_up=kernels.pack_gated(projection(inner, hidden), projection(inner, hidden)),
             down=matrix(hidden, inner),
+            rope=architecture.rope_of(index),
+            update_norms=(norm(hidden), norm(hidden)) if has_update_norms else None,
         )
-        for window in architecture.windows
+        for index, window in enumerate(architecture.windows)
     ]
-    embedding = matrix(architecture.vocab_size, hidden)
+    # A magnified embedding would drown what the layers add, and any fault of theirs with it.
+    embedding = matrix(architecture.vocab_size, hidden, 1 / architecture.embedding_scale)
     head = embedding if architecture.tied_embeddings else matrix(architecture.vocab_size, hidden)
-    return Decoder(embedding, layers, norm(hidden), head)
+    return Decoder(embedding, layers, norm(hidden), head, architecture.embedding_scale)
 
 
 def made_up_batch(runs: Sequence[range], tables: Indices, vocab_size: int) -> Batch:

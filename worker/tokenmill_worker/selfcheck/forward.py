@@ -40,7 +40,10 @@ class Probe:
     def __init__(
         self, architecture: Architecture, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._architecture = replace(architecture, vocab_size=_VOCAB_SIZE, windows=(None, 21))
+        ropes = 0, len(architecture.geometry.ropes) - 1
+        self._architecture = replace(
+            architecture, vocab_size=_VOCAB_SIZE, windows=(None, 21), ropes=ropes
+        )
         self._device = device
         self._dtype = dtype
         # On a card, long enough for many turns of attention's loop. The interpreter is slow.
@@ -114,7 +117,10 @@ class Probe:
         return _NUM_SEQUENCES * ((self._length + 2) // block_size + 1)
 
     def _feed(self, forward: Callable[[Batch], Tensor], block_size: int) -> Tensor:
-        """A prefill, a mixed step and two decode steps, on blocks that are interleaved."""
+        """A prefill, a mixed step and two decode steps, on blocks that are interleaved.
+
+        With LongRoPE, the first sequence is long and the others are short.
+        """
         blocks = np.arange(self._count_blocks(block_size), dtype=np.int32)
         tables, end = blocks.reshape(-1, _NUM_SEQUENCES).T, self._length
         steps = [
@@ -123,7 +129,10 @@ class Probe:
             [range(end + 1, end + 2), range(20, 21), range(1, 2)],
             [range(end + 2, end + 3), range(21, 22), range(2, 3)],
         ]
-        batches = (made_up_batch(runs, tables, _VOCAB_SIZE) for runs in steps)
+        batches = (
+            replace(made_up_batch(runs, tables, _VOCAB_SIZE), is_short=np.arange(len(runs)) > 0)
+            for runs in steps
+        )
         return torch.cat([forward(batch).clone() for batch in batches])
 
 

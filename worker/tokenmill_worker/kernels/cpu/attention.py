@@ -38,6 +38,7 @@ class AttentionArguments(NamedTuple):
     head_dim: int
     window: int
     target: Floats  # [tokens, num_heads, head_dim]
+    gain: float = 1.0
 
 
 class Tile(NamedTuple):
@@ -118,7 +119,7 @@ def _head(given: Any, tile: Any, row: int, rows: Any, heads_per_token: int) -> A
 
 @inline
 def _read_queries(given: Any, tile: Any, queries: Any) -> None:
-    scale = splat(1.0 / math.sqrt(given.head_dim))
+    scale = splat(given.gain / math.sqrt(given.head_dim))
     for row in range(tile.rows):
         query = _head(given, tile, row, given.qkv, given.num_heads + 2 * given.num_kv_heads)
         for at in range(0, given.head_dim, LANES):

@@ -45,6 +45,7 @@ class Layout(NamedTuple):
     logit_rows: Integers
     owners: Integers  # [tokens]: each token's sequence
     tile_starts: Integers  # [sequences + 1]: like query_starts, for tiles of one KV head's queries
+    is_short: Integers = 0  # [sequences], read only for a RoPE that has short frequencies
 
 
 def lay_out(
@@ -61,7 +62,17 @@ def lay_out(
     _index_sequences(starts, heads_per_kv_head, owners, tile_starts)
     indices = token_ids, positions, starts, tables, logit_rows, owners, tile_starts
     counts = [tokens, rows, -(-tokens // BAND_ROWS), -(-rows // BAND_ROWS), tile_starts[-1]]
-    return Layout(tokens, rows, tables.shape[1], *indices), np.array(counts, np.int64)
+    layout = Layout(tokens, rows, tables.shape[1], *indices, _short_marks(batch))
+    return layout, np.array(counts, np.int64)
+
+
+def _short_marks(batch: Batch) -> npt.NDArray[np.int32]:
+    num_sequences = len(batch.query_starts) - 1
+    if batch.is_short is None:
+        return np.zeros(num_sequences, np.int32)
+    if batch.is_short.shape != (num_sequences,):
+        raise ValueError("malformed batch: is_short does not have one mark for each sequence")
+    return batch.is_short.astype(np.int32)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Stages that read packed weights: the linear layers and the embedding."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,7 +19,15 @@ from tokenmill_worker.kernels.cpu.tiles import (
     panel_weight,
     whole_spans,
 )
-from tokenmill_worker.kernels.cpu.vectors import LANES, exp, fma, load, splat, store_some
+from tokenmill_worker.kernels.cpu.vectors import (
+    LANES,
+    exp,
+    fma,
+    load,
+    splat,
+    store_some,
+    where_less,
+)
 
 # Far enough that memory and arithmetic overlap for a tile of a few rows, which takes about as long
 # as either. At 1 KiB their times add up, and nothing is gained beyond 4.
@@ -37,6 +46,7 @@ class LinearArguments(NamedTuple):
     inputs: int
     outputs: int
     target: Floats  # [rows, outputs]
+    gelu: bool = False  # whether the gate is GELU, or SiLU
 
 
 class EmbedArguments(NamedTuple):
@@ -44,6 +54,7 @@ class EmbedArguments(NamedTuple):
     panel_bytes: int
     width: int
     target: Floats  # [tokens, width]
+    scale: float = 1.0
 
 
 class SelectArguments(NamedTuple):
@@ -122,11 +133,20 @@ def _write_outputs(given: Any, row: int, panel: int, sums: Any) -> None:
     high = fma(load(sums, LANES), scale, load(given.bias, panel * PANEL + LANES))
     target = advance(given.target, row * outputs)
     if given.gated:
-        silu = low / (splat(1.0) + exp(splat(0.0) - low))
-        store_some(target, panel * LANES, outputs - panel * LANES, silu * high)
+        gate = _gelu(low) if given.gelu else low / (splat(1.0) + exp(splat(0.0) - low))
+        store_some(target, panel * LANES, outputs - panel * LANES, gate * high)
     else:
         store_some(target, panel * PANEL, outputs - panel * PANEL, low)
         store_some(target, panel * PANEL + LANES, outputs - panel * PANEL - LANES, high)
+
+
+@inline
+def _gelu(value: Any) -> Any:
+    """The form with tanh, in which (1 + tanh(x)) / 2 is 1 / (1 + exp(-2x))."""
+    cubic = fma(value * value, splat(0.044715), splat(1.0)) * value
+    power = cubic * splat(-2 * math.sqrt(2 / math.pi))
+    # A gate near -10 would give subnormal numbers, which are slow to multiply.
+    return where_less(splat(40.0), power, splat(0.0), value / (splat(1.0) + exp(power)))
 
 
 @cache
@@ -138,7 +158,8 @@ def embed_stage(storage: Storage) -> Callable[..., None]:
             index, column = divmod(layout[0].token_ids[token], PANEL)
             panel = advance(given.panels, index * given.panel_bytes)
             for at in range(given.width):
-                given.target[token * given.width + at] = panel_weight(storage, panel, at, column)
+                weight = panel_weight(storage, panel, at, column)
+                given.target[token * given.width + at] = weight * given.scale
 
     return embed
 

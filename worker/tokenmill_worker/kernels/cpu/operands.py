@@ -1,4 +1,4 @@
-"""Stages that bring rows into tile order, as a matrix product's left-hand side."""
+"""Stages that norm rows, or bring them into tile order as a matrix product's left-hand side."""
 
 import math
 from typing import Any, NamedTuple
@@ -46,6 +46,13 @@ class NormArguments(NamedTuple):
     epsilon: float
 
 
+class UpdateNormArguments(NamedTuple):
+    rows: Floats  # [rows, width], changed in place
+    width: int
+    weight: Floats  # [width]
+    epsilon: float
+
+
 def arrange(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
     """An item is a row."""
     given = arguments[0]
@@ -66,6 +73,14 @@ def add_norm(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -
             store_some(residual, at, width - at, value)
         rms_norm(residual, scratch, given.weight, width, given.epsilon)
         _write_operand(given, row, scratch)
+
+
+def norm_update(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
+    """An item is a row."""
+    given = arguments[0]
+    for row in range(first, last):
+        update = advance(given.rows, row * given.width)
+        rms_norm(update, update, given.weight, given.width, given.epsilon)
 
 
 @inline

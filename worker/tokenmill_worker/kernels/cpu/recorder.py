@@ -12,7 +12,7 @@ from tokenmill_worker.kernels.cpu.memory import Arena
 from tokenmill_worker.kernels.cpu.packing import Panels
 from tokenmill_worker.kernels.cpu.program import Stage
 from tokenmill_worker.kernels.cpu.tiles import SPAN, TILE_ROWS
-from tokenmill_worker.kernels.interface import Geometry
+from tokenmill_worker.kernels.interface import Geometry, Rope
 
 Array: TypeAlias = npt.NDArray[np.floating[Any]]
 
@@ -47,21 +47,22 @@ class Recorder:
         self._arena = Arena()
         self._buffers: dict[tuple[str, int], Array] = {}
         self._scales = np.ones(self._capacity, np.float32)  # written only for int16 rows
-        self._turns = self._buffer("turns", geometry.head_dim)
-        frequencies = np.array(geometry.rope_frequencies, np.float32)
-        angles = rotary.AngleArguments(
-            frequencies, float(geometry.rope_magnitude), geometry.head_dim, self._turns
-        )
-        self.stages.append(Stage(rotary.compute_turns, angles, Unit.TOKEN))
+        self._turns = [self._compute_turns(rope) for rope in geometry.ropes]
 
-    def embed(self, table: Panels) -> Rows:
+    def embed(self, table: Panels, scale: float = 1.0) -> Rows:
         self.vocab_size = table.outputs
         target = self._buffer("embed", table.inputs)
         arguments = matrices.EmbedArguments(
-            table.content, table.content.shape[1], table.inputs, target
+            table.content, table.content.shape[1], table.inputs, target, float(scale)
         )
         self.stages.append(Stage(matrices.embed_stage(table.storage), arguments, Unit.TOKEN))
         return Rows(target, table.inputs)
+
+    def norm(self, update: Rows, weight: Array) -> Rows:
+        epsilon = self._geometry.norm_epsilon
+        arguments = operands.UpdateNormArguments(update.content, update.width, weight, epsilon)
+        self.stages.append(Stage(operands.norm_update, arguments, update.unit))
+        return update
 
     def add_norm(self, update: Rows, residual: Rows | None, weight: Array) -> tuple[Rows, Rows]:
         total = residual or Rows(self._buffer("sum", update.width), update.width, update.selected)
@@ -79,12 +80,14 @@ class Recorder:
     def gated_linear(self, rows: Rows, matrix: Panels) -> Rows:
         return self._multiply(rows, matrix, gated=True)
 
-    def rotate_and_cache(self, qkv: Rows, cache: Array, norms: tuple[Array, Array] | None) -> Rows:
+    def rotate_and_cache(
+        self, qkv: Rows, cache: Array, norms: tuple[Array, Array] | None, rope: int = 0
+    ) -> Rows:
         self.num_blocks = len(cache)
         weights: tuple[Any, Any] = norms or (0, 0)
         described, epsilon = (cache, cache.itemsize, *self._heads), self._geometry.norm_epsilon
         arguments = rotary.RotateArguments(
-            qkv.content, self._turns, *described, norms is not None, *weights, epsilon
+            qkv.content, self._turns[rope], *described, norms is not None, *weights, epsilon
         )
         self.stages.append(Stage(rotary.rotate_and_cache, arguments, Unit.TOKEN))
         return qkv
@@ -92,8 +95,9 @@ class Recorder:
     def attend(self, queries: Rows, cache: Array, window: int | None) -> Rows:
         heads, kv_heads, head_dim = self._heads
         target = self._buffer("attend", heads * head_dim)
+        described, gain = (cache, cache.itemsize, *self._heads), self._geometry.attention_gain
         arguments = attention.AttentionArguments(
-            queries.content, cache, cache.itemsize, *self._heads, window or _NO_WINDOW, target
+            queries.content, *described, window or _NO_WINDOW, target, float(gain)
         )
         self.stages.append(
             Stage(attention.attend, arguments, Unit.QUERY_TILE, kv_heads, even=False)
@@ -107,6 +111,21 @@ class Recorder:
         arguments = matrices.SelectArguments(rows.content, rows.width, target)
         self.stages.append(Stage(matrices.select, arguments, Unit.LOGIT_ROW))
         return Rows(target, rows.width, selected=True)
+
+    def _compute_turns(self, rope: Rope) -> Array:
+        head_dim = self._geometry.head_dim
+        turns = self._arena.zeros((self._capacity, head_dim), np.float32)
+        arguments = rotary.AngleArguments(
+            frequencies=np.array(rope.frequencies, np.float32),
+            magnitude=float(rope.magnitude),
+            head_dim=head_dim,
+            turns=turns,
+            num_still=head_dim // 2 - len(rope.frequencies),
+            has_short_frequencies=bool(rope.short_frequencies),
+            short_frequencies=np.array(rope.short_frequencies, np.float32),
+        )
+        self.stages.append(Stage(rotary.compute_turns, arguments, Unit.TOKEN))
+        return turns
 
     def _multiply(self, rows: Rows, matrix: Panels, gated: bool) -> Rows:
         if not rows.tiled:
@@ -126,6 +145,7 @@ class Recorder:
             inputs=matrix.inputs,
             outputs=matrix.outputs,
             target=target,
+            gelu=self._geometry.activation == "gelu_tanh",
         )
         unit = Unit.LOGIT_BAND if rows.selected else Unit.TOKEN_BAND
         function = matrices.linear_stage(matrix.storage)

@@ -14,10 +14,13 @@ from tokenmill_worker.kernels.cpu.vectors import LANES, load_some, store_some
 
 
 class AngleArguments(NamedTuple):
-    frequencies: Floats  # [head_dim / 2]
+    frequencies: Floats  # [head_dim / 2 - num_still]
     magnitude: float
     head_dim: int
     turns: Floats  # [tokens, cosines or sines, head_dim / 2]
+    num_still: int = 0  # the last pairs, which do not turn
+    has_short_frequencies: bool = False
+    short_frequencies: Floats = 0
 
 
 class RotateArguments(NamedTuple):
@@ -36,12 +39,16 @@ class RotateArguments(NamedTuple):
 
 def compute_turns(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
     """An item is a token. Once a step is cheap, where a table would grow with the context."""
-    given = arguments[0]
+    given, batch = arguments[0], layout[0]
     half = given.head_dim // 2
     for token in range(first, last):
         turns = advance(given.turns, token * given.head_dim)
-        for at in range(half):
-            angle = np.float32(layout[0].positions[token]) * given.frequencies[at]
+        is_short = given.has_short_frequencies and batch.is_short[batch.owners[token]]
+        frequencies = given.short_frequencies if is_short else given.frequencies
+        for at in range(half - given.num_still, half):
+            turns[at], turns[half + at] = 1.0, 0.0
+        for at in range(half - given.num_still):
+            angle = np.float32(batch.positions[token]) * frequencies[at]
             turns[at] = math.cos(angle) * given.magnitude
             turns[half + at] = math.sin(angle) * given.magnitude
 

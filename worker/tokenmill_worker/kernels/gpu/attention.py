@@ -6,6 +6,7 @@ many keys is shared among programs, as `splits` plans, and a second kernel merge
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -29,6 +30,7 @@ _NO_WINDOW = 2**30
 _TILE_WORDS = tl.constexpr(TILE_WORDS)
 # Finite, so that a row which has seen no key yet never computes infinity minus infinity.
 _LOWEST_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -37,7 +39,7 @@ class _Kind:
     """How the short tiles are launched, or the long ones."""
 
     shape: dict[str, int]
-    loop: dict[str, int]
+    loop: dict[str, Any]
     num_shares: int
     least_share: int
 
@@ -59,7 +61,7 @@ class Attention:
         # Two turns' keys and values then fit the 99 KiB of shared memory of the smallest cards.
         keys = 64 if width <= 128 else 16
         long_keys = min(keys, 4096 // width)  # with more, a long tile's registers spill
-        loop = {"BLOCK_SIZE": block_size, "num_stages": _STAGES}
+        loop = {"BLOCK_SIZE": block_size, "GAIN": geometry.attention_gain, "num_stages": _STAGES}
         short, long = tile_rows(geometry)
         # Shares are equal, so more of them than can run at once would leave a last wave half empty.
         # A short tile holds two turns of 16-bit keys and values, and 8 KiB beside them.
@@ -151,6 +153,7 @@ def attend_tiles(
     owners: tl.tensor = None,
     spans: tl.tensor = None,
     CHAINED: tl.constexpr = False,
+    GAIN: tl.constexpr = 1.0,
 ) -> None:
     """Without a plan, the grid is [tiles, KV_HEADS, splits] and all tiles are split alike."""
     await_inputs(CHAINED)
@@ -193,7 +196,7 @@ def attend_tiles(
         cached = slots * (KV_HEADS * HEAD_DIM) + (kv_head * HEAD_DIM + columns)[None, :]
         key = tl.load(keys + cached, written[:, None] & in_head, other=0.0)
         value = tl.load(values + cached, written[:, None] & in_head, other=0.0)
-        scores = _dot(query, tl.trans(key)) * (1.4426950408889634 * HEAD_DIM**-0.5)  # log2(e)
+        scores = _dot(query, tl.trans(key)) * (_LOG2_E * GAIN * HEAD_DIM**-0.5)
         # Only the first turns and the last have keys that some row must not see.
         if ((turn + 1) * KEYS > first_position) | (turn * KEYS < end - window):
             visible = (seen[None, :] <= positions) & (seen[None, :] > positions - window)

@@ -30,10 +30,12 @@ class _Shape:
     intermediate_size: int
 
 
-# Llama 3.1 8B and SmolLM2 360M: both types, both usual head sizes, and an odd group of heads.
+# Llama 3.1 8B, SmolLM2 360M and Gemma 3 4B: both types, the usual head sizes, an odd group of
+# heads, and both activations.
 _SHAPES = (
     _Shape("*bf16", Geometry(32, 8, 128, 1e-5, (), 1.0), 4096, 14336),
     _Shape("*fp16", Geometry(15, 5, 64, 1e-5, (), 1.0), 960, 2560),
+    _Shape("*bf16", Geometry(8, 4, 256, 1e-6, (), 1.0, activation="gelu_tanh"), 2560, 10240),
 )
 
 
@@ -53,7 +55,9 @@ def all_sources(target: str = "sm_80") -> Mapping[str, list[KernelSource]]:
         sources["attention"] += attention.sources(shape.pointer)
         sources["norm"] += rowwise.norm_sources(shape.pointer, shape.hidden_size, is_chained)
         sources["rope"] += Rotary(shape.geometry, is_chained).sources(shape.pointer)
-        sources["silu"] += rowwise.silu_sources(shape.pointer, shape.intermediate_size, is_chained)
+        sources["silu"] += rowwise.silu_sources(
+            shape.pointer, shape.intermediate_size, is_chained, shape.geometry.activation
+        )
     return sources | {"sampler": kernel_sources()}
 
 

@@ -10,7 +10,7 @@ from tokenmill_worker.kernels.batch import Batch
 from tokenmill_worker.kernels.gpu import rowwise
 from tokenmill_worker.kernels.gpu.attention import MOST_SHARED_BYTES, Attention
 from tokenmill_worker.kernels.gpu.chaining import can_chain
-from tokenmill_worker.kernels.gpu.inputs import Inputs, lay_out, upload
+from tokenmill_worker.kernels.gpu.inputs import SHORT, Inputs, lay_out, upload
 from tokenmill_worker.kernels.gpu.rotary import Rotary
 from tokenmill_worker.kernels.gpu.splits import Splits
 from tokenmill_worker.kernels.interface import Geometry, Projection
@@ -68,12 +68,17 @@ class TritonStep:
         self._inputs = inputs
         self._twin = twin
         self._plans: dict[int | None, list[Splits | None]] = {}  # by window
-        angles = inputs.positions[:, None] * kernels.frequencies
-        magnitude = kernels.geometry.rope_magnitude
-        self._turns = angles.cos() * magnitude, angles.sin() * magnitude
+        positions, is_short = inputs.positions, None
+        if kernels.geometry.has_short_frequencies:
+            positions, is_short = positions.fmod(SHORT), positions >= SHORT
+        self._turns = [table.turns(positions, is_short) for table in kernels.rope_tables]
 
-    def embed(self, table: Projection) -> Tensor:
-        return table.weight.index_select(0, self._inputs.token_ids)
+    def embed(self, table: Projection, scale: float = 1.0) -> Tensor:
+        rows = table.weight.index_select(0, self._inputs.token_ids)
+        return rows if scale == 1 else rows.mul_(scale)
+
+    def norm(self, update: Tensor, weight: Tensor) -> Tensor:
+        return self.add_norm(update, None, weight)[0]
 
     def add_norm(
         self, update: Tensor, residual: Tensor | None, weight: Tensor
@@ -87,16 +92,17 @@ class TritonStep:
         return linear(rows, matrix.weight, matrix.bias)
 
     def gated_linear(self, rows: Tensor, matrix: Projection) -> Tensor:
+        gate_up, activation = self.linear(rows, matrix), self._kernels.geometry.activation
         if "silu" in self._kernels.twins:
-            return reference.silu_multiply(self.linear(rows, matrix))
-        return rowwise.silu_multiply(self.linear(rows, matrix), self._kernels.is_chained)
+            return reference.silu_multiply(gate_up, activation)
+        return rowwise.silu_multiply(gate_up, self._kernels.is_chained, activation)
 
     def rotate_and_cache(
-        self, qkv: Tensor, cache: Tensor, norms: tuple[Tensor, Tensor] | None
+        self, qkv: Tensor, cache: Tensor, norms: tuple[Tensor, Tensor] | None, rope: int = 0
     ) -> Tensor:
         if self._twin and "rope" in self._kernels.twins:
-            return self._twin.rotate_and_cache(qkv, cache, norms)
-        return self._kernels.rotary(qkv, cache, norms, self._inputs.slots, self._turns)
+            return self._twin.rotate_and_cache(qkv, cache, norms, rope)
+        return self._kernels.rotary(qkv, cache, norms, self._inputs.slots, self._turns[rope])
 
     def attend(self, queries: Tensor, cache: Tensor, window: int | None) -> Tensor:
         if self._twin and "attention" in self._kernels.twins:

@@ -13,6 +13,8 @@ from tokenmill_worker.kernels.interface import Geometry
 
 PADDING = -1
 """The position and the slot of a token that only fills a graph. It touches no cache block."""
+SHORT = 2**30
+"""Added to the positions of a short sequence, so that only LongRoPE pays for the mark."""
 TILE_WORDS = 4
 _ALIGNMENT = 4  # words. Triton compiles a kernel anew for a pointer that is not 16-byte aligned
 
@@ -57,9 +59,12 @@ def lay_out(batch: Batch, geometry: Geometry, block_size: int) -> list[Indices]:
     owners = np.arange(len(counts)).repeat(counts)
     blocks, offsets = np.divmod(batch.positions, block_size)
     slots = batch.tables.blocks[batch.tables.starts[owners] + blocks] * block_size + offsets
+    positions = batch.positions
+    if batch.is_short is not None and geometry.has_short_frequencies:
+        positions = np.where(batch.is_short[owners], positions + SHORT, positions)
     return [
         batch.token_ids,
-        batch.positions,
+        positions,
         np.where(batch.positions == PADDING, PADDING, slots),
         batch.logit_rows,
         _tiles(batch, np.flatnonzero(counts <= short).astype(np.int32), short),

@@ -36,14 +36,15 @@ class Rotary:
         """`turns` are float32 cosines and sines, [tokens, head_dim / 2]. Returns the queries."""
         geometry = self._geometry
         queries = qkv.new_empty((len(qkv), geometry.num_heads, geometry.head_dim))
-        gains = norms or (qkv, qkv)  # never read without norms
+        gains = norms or turns  # never read without norms
         arguments = qkv, queries, *cache, *gains, slots, *turns, geometry.norm_epsilon
         rotate_tokens[(len(qkv),)](*arguments, **self._shape, NORMS=norms is not None)
         return queries
 
     def sources(self, pointer: str) -> list[KernelSource]:
         types = dict.fromkeys(rotate_tokens.arg_names, pointer)
-        types |= {"slots": "*i32", "cosines": "*fp32", "sines": "*fp32", "epsilon": "fp32"}
+        types |= dict.fromkeys(["query_gains", "key_gains", "cosines", "sines"], "*fp32")
+        types |= {"slots": "*i32", "epsilon": "fp32"}
         return [describe(rotate_tokens, types, self._shape | {"NORMS": on}) for on in (False, True)]
 
 

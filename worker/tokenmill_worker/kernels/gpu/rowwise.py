@@ -1,4 +1,4 @@
-"""The two kernels between matrix products: add with RMSNorm, and SiLU with multiply."""
+"""The two kernels between matrix products: add with RMSNorm, and SiLU or GELU with multiply."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tokenmill_worker.kernels.gpu.chaining import await_inputs, chain_options
 from tokenmill_worker.kernels.gpu.sources import KernelSource, describe
+from tokenmill_worker.kernels.interface import Activation
 
 _SILU_BLOCK = 1024  # one 16-byte load for each thread of four warps
 
@@ -25,27 +26,35 @@ def add_norm(
     return normed, total
 
 
-def silu_multiply(gate_up: Tensor, is_chained: bool = False) -> Tensor:
+def silu_multiply(
+    gate_up: Tensor, is_chained: bool = False, activation: Activation = "silu"
+) -> Tensor:
     num_rows, width = len(gate_up), gate_up.shape[1] // 2
     gated = gate_up.new_empty((num_rows, width))
     if num_rows:
-        gate_rows[num_rows, triton.cdiv(width, _SILU_BLOCK)](
-            gate_up, gated, width, _SILU_BLOCK, **chain_options(is_chained)
-        )
+        options = _gate_options(width, activation) | chain_options(is_chained)
+        gate_rows[num_rows, triton.cdiv(width, _SILU_BLOCK)](gate_up, gated, **options)
     return gated
 
 
 def norm_sources(pointer: str, width: int, is_chained: bool = False) -> list[KernelSource]:
-    types = dict.fromkeys(["update", "residual", "weight", "normed"], pointer) | {"epsilon": "fp32"}
+    types = dict.fromkeys(["update", "residual", "normed"], pointer)
+    types |= {"weight": "*fp32", "epsilon": "fp32"}
     return [
         describe(add_and_norm_rows, types, _norm_options(width, adds) | chain_options(is_chained))
         for adds in (False, True)
     ]
 
 
-def silu_sources(pointer: str, width: int, is_chained: bool = False) -> list[KernelSource]:
-    options = {"WIDTH": width, "BLOCK": _SILU_BLOCK} | chain_options(is_chained)
+def silu_sources(
+    pointer: str, width: int, is_chained: bool = False, activation: Activation = "silu"
+) -> list[KernelSource]:
+    options = _gate_options(width, activation) | chain_options(is_chained)
     return [describe(gate_rows, {"gate_up": pointer, "gated": pointer}, options)]
+
+
+def _gate_options(width: int, activation: Activation) -> dict[str, int]:
+    return {"WIDTH": width, "BLOCK": _SILU_BLOCK, "GELU": activation == "gelu_tanh"}
 
 
 def _norm_options(width: int, adds: bool) -> dict[str, int]:
@@ -88,6 +97,7 @@ def gate_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr = False,
+    GELU: tl.constexpr = False,
 ) -> None:
     await_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
@@ -96,4 +106,7 @@ def gate_rows(
     gates = gate_up + row * 2 * WIDTH + columns
     gate = tl.load(gates, live, other=0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, live, other=0.0).to(tl.float32)
-    tl.store(gated + row * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, live)
+    power = gate
+    if GELU:  # (1 + tanh(x)) / 2 is 1 / (1 + exp(-2x)), and the constant is 2 sqrt(2 / pi)
+        power = 1.5957691216057308 * gate * (1 + 0.044715 * gate * gate)
+    tl.store(gated + row * WIDTH + columns, gate / (1 + tl.exp(-power)) * up, live)

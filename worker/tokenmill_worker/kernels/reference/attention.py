@@ -1,5 +1,6 @@
 """Paged attention by gathering each sequence's keys and values."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -68,22 +69,30 @@ def _make_bucket(
     return Bucket(torch.from_numpy(tokens).to(device), torch.from_numpy(slots).to(device), visible)
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, buckets: list[Bucket]) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, buckets: list[Bucket], gain: float = 1.0
+) -> torch.Tensor:
     """Queries are [tokens, heads, head_dim], and the cache is [2, slots, kv_heads, head_dim]."""
     attended = torch.empty_like(queries)
     weigh = weigh_ungrouped if queries.is_cuda else _weigh_grouped
+    scale = gain / math.sqrt(queries.shape[2])
     for bucket in buckets:
         keys, values = cache[:, bucket.slots].transpose(2, 3)
         own = queries[bucket.tokens].transpose(1, 2)
-        attended[bucket.tokens] = weigh(own, keys, values, bucket.visible).transpose(1, 2)
+        mixed = weigh(own, keys, values, bucket.visible, scale=scale)
+        attended[bucket.tokens] = mixed.transpose(1, 2)
     return attended
 
 
 def weigh_ungrouped(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
+    scale: float | None = None,
 ) -> torch.Tensor:
     """On CUDA, the fused kernel that takes a mask takes no groups, and cuDNN plans each length."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return scaled_dot_product_attention(queries, keys, values, visible)
+        return scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
