@@ -41,7 +41,7 @@ def test_the_sampler_does_not_spill_at_other_vocabularies(target, vocab_size, sp
 
 def test_attention_loads_the_next_keys_and_values_while_it_computes(target):
     sources = attention_sources(target)
-    assert len(sources) == 4
+    assert len(sources) == 6
     for source in sources:
         compiled, sizes = compilation.compile_source(target, source), source.constexprs
         buffer = rf"local_alloc : \(\) -> !ttg.memdesc<(\d+)x{sizes['KEYS']}x{sizes['WIDTH']}xb?f16"

@@ -19,21 +19,27 @@ def models(request, tmp_path_factory):
     return [load(folder, quantize=quantize, threads=n, max_step_tokens=16) for n in (1, 2, 3)]
 
 
+def is_short(tokens):
+    """Only LongRoPE heeds the mark. By parity, a batch often has both kinds."""
+    return len(tokens) % 2 == 0
+
+
 def run_interleaved(model, sequences, random):
     """Yields (sequence, position, logits) from random batches, chunks, blocks and logit rows."""
     free = random.sample(range(model.num_blocks), model.num_blocks)
     tables = [[free.pop() for _ in range(0, len(s), model.block_size)] for s in sequences]
     computed = [0] * len(sequences)
     while waiting := [s for s, tokens in enumerate(sequences) if computed[s] < len(tokens)]:
-        runs, places = [], []
+        runs, places, marks = [], [], []
         for s in random.sample(waiting, random.randint(1, len(waiting))):
             start = computed[s]
             new = sequences[s][start : start + random.choice([1, 1, 2, random.randint(1, LONGEST)])]
             runs.append((new, start, tables[s]))
+            marks.append(is_short(sequences[s]))
             places += [(s, start + offset) for offset in range(len(new))]
             computed[s] += len(new)
         rows = sorted(random.sample(range(len(places)), random.randint(0, len(places))))
-        for row, logits in zip(rows, model.forward(make_batch(runs, rows)), strict=True):
+        for row, logits in zip(rows, model.forward(make_batch(runs, rows, marks)), strict=True):
             yield *places[row], logits
 
 
@@ -45,7 +51,7 @@ def run_interleaved(model, sequences, random):
 )
 def test_logits_have_the_same_bits_however_they_are_computed(models, lengths, threads, random):
     sequences = [random_tokens(length, seed) for seed, length in enumerate(lengths)]
-    alone = [logits_alone(models[0], tokens) for tokens in sequences]
+    alone = [logits_alone(models[0], tokens, is_short=is_short(tokens)) for tokens in sequences]
     for sequence, position, logits in run_interleaved(models[threads - 1], sequences, random):
         assert torch.equal(logits.view(torch.int32), alone[sequence][position].view(torch.int32))
 

@@ -10,6 +10,7 @@ from tests.support.checkpoints import BASE_CONFIG, make_checkpoint
 from tests.worker.model.driver import load, logits_alone
 from tokenmill.catalog import open_model
 from tokenmill.errors import StartupError
+from tokenmill_worker.loading import loader, through_transformers
 from tokenmill_worker.loading.capacity import cpu_cache_tokens
 from tokenmill_worker.loading.loader import load_model
 from tokenmill_worker.model.architecture import why_not_native
@@ -69,6 +70,20 @@ def test_a_cache_that_cannot_fit_is_refused(tmp_path):
 def test_cuda_without_a_device_is_refused(tmp_path):
     with pytest.raises(StartupError, match="no CUDA device"):
         load(make_checkpoint(tmp_path), device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("family", "capability", "way"),
+    [("gemma3_text", 7, "overflow float16"), ("gemma3_text", 8, "native"), ("llama", 7, "native")],
+)
+def test_a_card_without_bfloat16_leaves_large_activations_to_transformers(
+    tmp_path, monkeypatch, family, capability, way
+):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(through_transformers, "load_delegated", lambda _, reason, **__: reason)
+    monkeypatch.setattr(loader, "_load_on_gpu", lambda *_: "native")
+    assert way in load(make_checkpoint(tmp_path, family), device="cuda")
 
 
 def test_a_checkpoint_without_the_model_prefix_loads(tmp_path):

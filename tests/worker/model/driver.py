@@ -16,7 +16,7 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count).tolist()
 
 
-def make_batch(runs, logit_rows=None):
+def make_batch(runs, logit_rows=None, is_short=None):
     """Each run is a sequence's new token ids, the position of the first, and its block table."""
     tables = np.zeros((len(runs), max(len(table) for _, _, table in runs)), np.int32)
     for row, (_, _, table) in zip(tables, runs, strict=True):
@@ -29,14 +29,15 @@ def make_batch(runs, logit_rows=None):
         query_starts=np.cumsum([0] + [len(tokens) for tokens, _, _ in runs], dtype=np.int32),
         block_tables=tables,
         logit_rows=np.array(range(len(token_ids)) if logit_rows is None else logit_rows, np.int32),
+        is_short=None if is_short is None else np.array(is_short),
     )
 
 
-def logits_alone(model, tokens, chunk=None):
+def logits_alone(model, tokens, chunk=None, is_short=False):
     """Every position's logits, from a sequence that runs by itself in chunks."""
     chunk, table = chunk or len(tokens), range(-(-len(tokens) // model.block_size))
     batches = (
-        make_batch([(tokens[start : start + chunk], start, table)])
+        make_batch([(tokens[start : start + chunk], start, table)], is_short=[is_short])
         for start in range(0, len(tokens), chunk)
     )
     return torch.cat([model.forward(batch).clone() for batch in batches])

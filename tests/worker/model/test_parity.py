@@ -4,8 +4,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.checkpoints import LONGROPE, make_checkpoint
-from tests.worker.model.driver import generate_greedily, load, logits_alone, random_tokens
+from tests.support.checkpoints import LONGROPE, SHORT_CONTEXT, make_checkpoint
+from tests.worker.model.driver import (
+    generate_greedily,
+    load,
+    logits_alone,
+    make_batch,
+    random_tokens,
+)
+from tokenmill.catalog import open_model
+from tokenmill_worker.loading.loader import NativeModel
 
 KERNEL_SETS = ["auto", "torch"]
 LLAMA3 = {
@@ -80,8 +88,10 @@ def check_against_transformers(folder, prompt, new_tokens):
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for kernels in KERNEL_SETS:
         model = load(folder, kernels=kernels)
+        assert isinstance(model, NativeModel)
         tokens, logprobs = generate_greedily(model, prompt, new_tokens)
-        expected = reference(torch.tensor([prompt + tokens[:-1]])).logits[0].log_softmax(-1)
+        ids = torch.tensor([prompt + tokens[:-1]])
+        expected = reference(ids, use_cache=False).logits[0].log_softmax(-1)
         assert tokens == expected[-new_tokens:].argmax(-1).tolist(), kernels
         assert (logprobs - expected[-new_tokens:]).abs().max() < 1e-3, kernels
         chunked = logits_alone(model, prompt, chunk=50).log_softmax(-1)
@@ -92,6 +102,33 @@ def check_against_transformers(folder, prompt, new_tokens):
 def test_a_tiny_checkpoint_matches_transformers(tmp_path, variant):
     family, options = VARIANTS[variant]
     check_against_transformers(make_checkpoint(tmp_path, family, **options), random_tokens(93), 6)
+
+
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@torch.no_grad()
+def test_longrope_matches_on_both_sides_of_the_original_context_in_one_batch(tmp_path, kernels):
+    model = load(make_checkpoint(tmp_path, "phi3"), kernels=kernels)
+    assert model.short_context == SHORT_CONTEXT
+    long = random_tokens(SHORT_CONTEXT + 1)
+    runs = [(long[:-1], 0, [0, 1, 2]), (long, 0, [3, 4, 5])]
+    logits = model.forward(make_batch(runs, is_short=[True, False]))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = [reference(torch.tensor([tokens])).logits[0] for tokens, _, _ in runs]
+    assert (expected[0] - expected[1][:-1]).abs().max() > 0.5
+    torch.testing.assert_close(logits, torch.cat(expected), rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_real_granite_matches_transformers():
+    card = open_model("ibm-granite/granite-4.0-350m", weights=True)
+    text = (
+        "<|start_of_role|>user<|end_of_role|>A miller has three sacks of grain, and each sack "
+        "gives twelve loaves. He sells a third of the loaves at the market, and gives two to his "
+        "neighbour. Explain how many he keeps.<|end_of_text|>\n"
+        "<|start_of_role|>assistant<|end_of_role|>"
+    )
+    prompt = card.tokenizer.encode(text, add_special_tokens=False)
+    check_against_transformers(card.folder, prompt, 6)
 
 
 def test_the_real_model_matches_transformers(card):

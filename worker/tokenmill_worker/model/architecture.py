@@ -44,9 +44,10 @@ class Architecture:
 
 def why_not_native(config: dict[str, Any]) -> str | None:
     """What keeps the decoder from running this model, if anything does."""
-    if config.get("quantization_config"):
-        return "it is already quantised"
     with _naming_the_fault():
+        parts = config, config.get("text_config") or {}
+        if any(part.get("quantization_config") for part in parts):
+            return "it is already quantised"
         family = find_family(config)
         return family if isinstance(family, str) else family.objection()
 

@@ -116,7 +116,8 @@ def test_rope_and_the_cache_write(device, heads, dtype, normed):
     batch = made_up_batch(RUNS[:4], TABLES, 9)
     kernels, inputs, twin = steps_for(geometry, device, dtype, batch)
     qkv = noise(device, dtype, 6, (heads[0] + 2 * heads[1]) * heads[2])
-    norms = tuple(gain.clone() for gain in noise(device, dtype, 2, heads[2])) if normed else None
+    gains = noise(device, torch.float32, 2, heads[2])
+    norms = tuple(gain.clone() for gain in gains) if normed else None
     cache = kernels.new_cache(TABLES.size).fill_(torch.nan)
     expected_cache = cache.float()
     expected = twin.rotate_and_cache(qkv.float(), expected_cache, norms)
@@ -128,7 +129,7 @@ def test_rope_and_the_cache_write(device, heads, dtype, normed):
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_and_norm(device, rows, width, dtype, adds):
     update, residual = (each.clone() for each in noise(device, dtype, 2, rows, width) * 300)
-    weight = noise(device, dtype, width)
+    weight = noise(device, torch.float32, width)
     expected = reference.add_norm(update.float(), residual.float() if adds else None, weight, 1e4)
     given = update, residual if adds else None, weight, 1e4
     normed, total = rowwise.add_norm(*given, can_chain(device))
@@ -137,10 +138,11 @@ def test_add_and_norm(device, rows, width, dtype, adds):
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(107, FP16), (1024, BF16), (1025, FP16)])
-def test_silu_and_multiply(device, width, dtype):
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_activate_and_multiply(device, width, dtype, activation):
     gate_up = noise(device, dtype, 3, 2 * width) * 8
-    gated = rowwise.silu_multiply(gate_up, can_chain(device))
-    assert_close(gated, reference.silu_multiply(gate_up.float()))
+    gated = rowwise.silu_multiply(gate_up, can_chain(device), activation)
+    assert_close(gated, reference.silu_multiply(gate_up.float(), activation))
 
 
 def test_the_sampler(device):
