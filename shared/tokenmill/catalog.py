@@ -2,13 +2,22 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from tokenmill.errors import StartupError
 from tokenmill.fingerprint import exact_fingerprint, fingerprint
+from tokenmill.model_config import (
+    context_length_of,
+    nested_configs,
+    resolve_text_config,
+    vocab_size_of,
+)
 from tokenmill.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 _METADATA_FILES = [
     "config.json",
@@ -20,8 +29,8 @@ _METADATA_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
-_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_WEIGHT_INDEX = "model.safetensors.index.json"
+_WEIGHT_FILES = ["model*.safetensors", _WEIGHT_INDEX]
 _FALLBACK_CONTEXT_LENGTH = 2048
 
 
@@ -48,8 +57,11 @@ class ModelCard:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """The language model's part of a multimodal config, or else the whole."""
-        return self.config.get("text_config") or self.config
+        """The language model's part of a multimodal config, or else the whole.
+
+        It has transformers' values for its type, vocabulary, context and tying, stated or not.
+        """
+        return resolve_text_config(self.config)
 
     def with_context_at_most(self, limit: int | None) -> Self:
         return replace(self, context_length=min(self.context_length, limit or self.context_length))
@@ -90,16 +102,20 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
     """
     name, source = split_model(model)
     folder = locate(source, _METADATA_FILES + (_WEIGHT_FILES if weights else []))
-    for required in ("config.json", "tokenizer.json"):
-        if not (folder / required).is_file():
-            raise StartupError(f"model {source!r} has no {required}")
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"model {source!r} has no config.json")
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(
+            f"model {source!r} has no tokenizer.json: make one from its own tokenizer and serve "
+            "the folder, as docs/models.md shows under 'A model without tokenizer.json'"
+        )
     config = _read_json(folder / "config.json")
     generation_config = _read_json(folder / "generation_config.json")
     tokenizer_config = _read_tokenizer_config(folder)
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
-    text_config = config.get("text_config") or config
-    if "vocab_size" not in text_config:
-        raise StartupError(f"model {source!r} is no language model: its config has no vocab_size")
+    vocab_size, context_length = _read_sizes(source, config, max_model_len)
+    if weights:
+        _fetch_other_shards(source, folder)
     return ModelCard(
         name=name,
         pool=pool_for(model),
@@ -109,11 +125,21 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
         generation_config=generation_config,
         tokenizer_config=tokenizer_config,
         tokenizer=tokenizer,
-        vocab_size=text_config["vocab_size"],
-        context_length=_context_length(text_config),
-        eos_token_ids=_eos_token_ids(tokenizer, tokenizer_config, text_config, generation_config),
+        vocab_size=vocab_size,
+        context_length=context_length,
+        eos_token_ids=_eos_token_ids(
+            tokenizer, tokenizer_config, *nested_configs(config), generation_config
+        ),
         exact_fingerprint=exact_fingerprint(config, tokenizer.definition),
     ).with_context_at_most(max_model_len)
+
+
+def fetch_weights(model: str) -> Path:
+    """Downloads the weights of a `--model` value alone, and returns their folder."""
+    _, source = split_model(model)
+    folder = locate(source, _WEIGHT_FILES)
+    _fetch_other_shards(source, folder)
+    return folder
 
 
 def locate(source: str, patterns: list[str]) -> Path:
@@ -138,6 +164,16 @@ def _split_revision(source: str) -> tuple[str, str | None]:
     if Path(repository).is_dir():
         raise StartupError(f"model {source!r} names a revision, but {repository!r} is a folder")
     return repository, revision
+
+
+def _fetch_other_shards(source: str, folder: Path) -> None:
+    """An index may name its shards freely, as Qwen's does with layers-0.safetensors."""
+    if Path(source).is_dir():
+        return
+    shards = _read_json(folder / _WEIGHT_INDEX).get("weight_map")
+    names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        locate(f"{_split_revision(source)[0]}@{folder.name}", missing)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -191,14 +227,22 @@ def _read_text(path: Path) -> str:
         raise StartupError(f"{path} is not valid UTF-8: {error}") from error
 
 
-def _context_length(config: dict[str, Any]) -> int:
-    stated = (config[field] for field in _CONTEXT_FIELDS if config.get(field))
-    length = int(next(stated, _FALLBACK_CONTEXT_LENGTH))
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
-        original = rope.get("original_max_position_embeddings") or length
-        return max(length, int(original * rope["factor"]))
-    return length
+def _read_sizes(source: str, config: dict[str, Any], max_model_len: int | None) -> tuple[int, int]:
+    """Of the vocabulary and of the context."""
+    text_config = resolve_text_config(config)
+    try:
+        vocab_size, context_length = vocab_size_of(text_config), context_length_of(text_config)
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"the config.json of model {source!r} is not valid: {error}") from error
+    if vocab_size is None:
+        raise StartupError(f"model {source!r} is no language model: its config has no vocab_size")
+    if not (context_length or max_model_len):
+        logger.warning(
+            "model %s states no context length, so %d tokens are assumed: give --max-model-len",
+            source,
+            _FALLBACK_CONTEXT_LENGTH,
+        )
+    return vocab_size, context_length or max_model_len or _FALLBACK_CONTEXT_LENGTH
 
 
 def _eos_token_ids(

@@ -176,7 +176,7 @@ def test_weights_are_downloaded_only_for_the_built_in_engine(monkeypatch, flags,
     asked = []
     monkeypatch.setattr(preflight, "download_weights", asked.append)
     monkeypatch.setattr(preflight, "pin_models", list)
-    monkeypatch.setattr(preflight, "check_model", bool)
+    monkeypatch.setattr(preflight, "check_model", lambda *_, **__: True)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     monkeypatch.setattr(main, "check_store", lambda _: None)

@@ -9,12 +9,14 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from tokenmill.broker.store import check_store
-from tokenmill.catalog import ModelCard, open_model
+from tokenmill.catalog import ModelCard, fetch_weights, open_model, pin_model
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
+from tokenmill.model_config import longrope_length_of
 from tokenmill.settings import WorkerSettings
 from tokenmill.tracing import Tracer
 from tokenmill_worker.interface import Engine
+from tokenmill_worker.loading.refusals import check_has_weights, check_runnable
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.report import Reporter
 from tokenmill_worker.serving.service import WorkerService
@@ -98,10 +100,20 @@ def _run_built_in(
     # These import torch, which an attached worker does not have.
     from tokenmill_worker.engine.build import build_engine, choose_device
     from tokenmill_worker.loading.loader import load_model
+    from tokenmill_worker.model.architecture import why_not_native
     from tokenmill_worker.model.checkpoint import weights_digest
 
     device = choose_device(settings.device)
-    card = open_model(settings.model, weights=True)
+    model = pin_model(settings.model)
+    card = open_model(model, max_model_len=settings.max_model_len)
+    if load is None:
+        check_runnable(card, trust_remote_code=settings.trust_remote_code)
+    check_has_weights(card.name, fetch_weights(model))
+    longest = longrope_length_of(card.text_config)
+    if longest and longest < card.context_length and why_not_native(card.config):
+        # transformers would rotate a whole batch anew once one sequence in it passed that length.
+        logger.warning("serving %d tokens of context: for LongRoPE's rest, use --engine", longest)
+        card = card.with_context_at_most(longest)
     logger.info("loading %s on the %s", card.name, "GPU" if device == "cuda" else "CPU")
     engine = build_engine(card, settings, device, load or load_model)
     worker.serve(card, engine, weights=weights_digest(card.folder), device=device)
@@ -113,7 +125,7 @@ def _run_attached(worker: _Worker, settings: WorkerSettings) -> None:
     from tokenmill_worker.sampling.structured import GrammarCompiler
 
     _end_at_signals()
-    card = open_model(settings.model)
+    card = open_model(settings.model, max_model_len=settings.max_model_len)
     with own_engine(settings) as process:
         grammars = GrammarCompiler(card)
         while True:

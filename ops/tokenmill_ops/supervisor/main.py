@@ -33,8 +33,17 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
             embedded_store = stack.enter_context(claim_store(settings.data_dir, limit))
         preflight.check_names(settings.model)
         settings = settings.model_copy(update={"model": preflight.pin_models(settings.model)})
-        has_chat = [preflight.check_model(model) for model in settings.model]
-        for model in settings.model if settings.max_workers and not settings.is_attached else ():
+        is_built_in = bool(settings.max_workers) and not settings.is_attached
+        has_chat = [
+            preflight.check_model(
+                model,
+                max_model_len=settings.max_model_len,
+                is_built_in=is_built_in,
+                trust_remote_code=settings.trust_remote_code,
+            )
+            for model in settings.model
+        ]
+        for model in settings.model if is_built_in else ():
             preflight.download_weights(model)
         plan = make_plan(settings, flag_variables, port, embedded_store)
         welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0], bool(settings.api_keys))

@@ -12,8 +12,9 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from tokenmill.catalog import open_model, pin_model, split_model
+from tokenmill.catalog import fetch_weights, open_model, pin_model, split_model
 from tokenmill.errors import StartupError
+from tokenmill_worker.loading.refusals import check_has_weights, check_runnable
 
 logger = logging.getLogger(__name__)
 
@@ -42,18 +43,27 @@ def pin_models(models: Sequence[str]) -> list[str]:
         return [pin_model(model) for model in models]
 
 
-def check_model(model: str) -> bool:
+def check_model(
+    model: str,
+    *,
+    max_model_len: int | None = None,
+    is_built_in: bool = False,
+    trust_remote_code: bool = False,
+) -> bool:
     """Reads everything but the weights. Returns whether the model has a chat template."""
     with _no_progress_bars():  # these files are small
-        return bool(open_model(model).tokenizer_config.get("chat_template"))
+        card = open_model(model, max_model_len=max_model_len)
+    if is_built_in:
+        check_runnable(card, trust_remote_code=trust_remote_code)
+    return bool(card.tokenizer_config.get("chat_template"))
 
 
 def download_weights(model: str) -> None:
     """Done once here, with progress bars, and not by each worker in a race."""
-    _, source = split_model(model)
+    name, source = split_model(model)
     if not Path(source).is_dir():
         logger.info("downloading the weights of %s, unless they are cached", source)
-        open_model(model, weights=True)
+    check_has_weights(name, fetch_weights(model))
 
 
 @contextmanager

@@ -2,17 +2,20 @@
 
 import logging
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
-import transformers
 
-from tokenmill.catalog import ModelCard, locate
+from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
 from tokenmill_worker.loading import capacity
 from tokenmill_worker.loading.gpu import Limits
+from tokenmill_worker.loading.network import load_network
 from tokenmill_worker.loading.pass_memory import divide_memory
+from tokenmill_worker.loading.refusals import check_runnable, refusal
+from tokenmill_worker.model.delegated_limits import longest_padded
 from tokenmill_worker.model.delegated_passes import Planner
 from tokenmill_worker.model.delegated_runner import DelegatedModel, without_cudnn_attention
 from tokenmill_worker.model.interface import Model
@@ -30,7 +33,9 @@ _PROBE_CACHE_TOKENS = 256
 # rounding to bfloat16 alone costs about a tenth of the spread.
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.3}
 _PROBE_TEXT = "The old mill by the river ground wheat for seven villages, until the flood of 1908. "
-_GPU_PADDING = 512  # a GPU computes about as many tokens while Python launches one pass
+# The tokens that a device computes in the time that one more pass would cost it: a GPU while
+# Python launches the pass, and a CPU while it reads the weights.
+_PADDING = {"cpu": 32, "cuda": 512}
 
 
 def load_delegated(
@@ -45,17 +50,17 @@ def load_delegated(
     max_step_tokens: int = 256,
 ) -> Model:
     """`reason` says why the model is not native. Raises StartupError if it cannot run here."""
+    check_runnable(card, trust_remote_code=trust_remote_code)
     try:
-        network = _load_network(card, device, trust_remote_code)
+        network = load_network(card, device, trust_remote_code)
+        planner = _choose_planner(network, card, _PADDING[device])
         trial = DelegatedModel(network, num_tokens=_PROBE_CACHE_TOKENS)
-        _probe(trial, network, card)
+        _run_once(trial)
         if device == "cpu":
-            planner = Planner()
             kv_cache_tokens = kv_cache_tokens or capacity.cpu_cache_tokens(
                 trial.bytes_per_token, card.context_length, max_batch
             )
         else:
-            padding = _choose_padding(network, card)
             limits = Limits(
                 max_batch,
                 max_step_tokens,
@@ -64,10 +69,10 @@ def load_delegated(
                 kv_cache_tokens,
             )
             budget, kv_cache_tokens = divide_memory(trial, card.vocab_size, limits)
-            planner = Planner(padding, budget)
+            planner = replace(planner, budget=budget)
             logger.info("keeping %d MiB of the GPU for a forward pass", budget.num_bytes >> 20)
     except Exception as error:  # another's code may raise anything
-        raise StartupError(f"model {card.name!r} cannot be served: {_cause(error)}") from error
+        raise refusal(card.name, _cause(error)) from error
     logger.info("running %s through transformers: %s", card.name, reason)
     model = DelegatedModel(network, num_tokens=kv_cache_tokens, planner=planner)
     try:
@@ -84,51 +89,39 @@ def _cause(error: Exception) -> str:
     return f"transformers raised {type(error).__name__}: {cause}"
 
 
-def _choose_padding(network: Any, card: ModelCard) -> int:
-    """A model that is right only without dummy tokens is still served, in more passes."""
-    padded = DelegatedModel(network, num_tokens=_PROBE_CACHE_TOKENS, planner=Planner(_GPU_PADDING))
-    try:
-        _probe(padded, network, card)
-    except Exception as error:
-        logger.warning(
-            "prompts of unequal length will not share a pass: with padding, %s", _cause(error)
-        )
-        return 0
-    return _GPU_PADDING
+def _choose_planner(network: Any, card: ModelCard, padding: int) -> Planner:
+    """The way of sharing passes that takes the fewest, among those that give the right logits."""
+    longest = longest_padded(network.config.get_text_config(decoder=True))
+    sharing = {
+        "prompts of unequal length": Planner(padding, max_padded_length=longest),
+        "sequences of unequal length": Planner(max_padded_length=longest),
+    }
+    failure = None
+    for what, planner in sharing.items():
+        try:
+            _probe(planner, network, card)
+        except Exception as error:
+            failure = f"{what} will not share a pass: with padding, {_cause(error)}"
+        else:
+            break
+    else:
+        planner = Planner(max_padded_length=0)
+        _probe(planner, network, card)
+    if failure:
+        logger.warning("%s", failure)
+    return planner
 
 
-def _load_network(card: ModelCard, device: str, trust_remote_code: bool) -> Any:
-    if card.config.get("is_encoder_decoder"):
-        raise StartupError("it is an encoder-decoder, and only causal models are supported")
-    if "auto_map" in card.config:
-        if trust_remote_code:
-            _fetch_code(card)
-        elif card.config.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise StartupError("it brings its own code, which runs only with --trust-remote-code")
-    causal_models: Any = transformers.AutoModelForCausalLM
-    network, report = causal_models.from_pretrained(
-        card.folder,
-        dtype=torch.float32 if device == "cpu" else torch.bfloat16,
-        trust_remote_code=trust_remote_code,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise StartupError(f"its checkpoint lacks weights for a causal model, such as {missing[0]}")
-    return network.to(device).eval()
+def _run_once(model: Model) -> None:
+    """The shapes of a model's keys and values are known only once it has made some."""
+    sequence = Sequence(Group(0, 0, b""), [0, 1])
+    BlockPool(model.num_blocks, model.block_size).grow(sequence, 2)
+    model.forward(pack([Chunk(sequence, 0, 2, 1)]))
 
 
-def _fetch_code(card: ModelCard) -> None:
-    """A card's name may be an alias, so the repository and commit are read from its folder."""
-    if card.folder.parent.name != "snapshots":
-        return
-    kind, _, repository = card.folder.parent.parent.name.partition("--")
-    if kind == "models":
-        locate(f"{repository.replace('--', '/')}@{card.folder.name}", ["*.py"])
-
-
-def _probe(model: Model, network: Any, card: ModelCard) -> None:
+def _probe(planner: Planner, network: Any, card: ModelCard) -> None:
     """Compares chunked, batched and paged logits with those of the model's own plain pass."""
+    model = DelegatedModel(network, num_tokens=_PROBE_CACHE_TOKENS, planner=planner)
     text = card.tokenizer.encode(_PROBE_TEXT * 4, add_special_tokens=False)
     long, short = _PROBE_CUTS[-1]
     sequences = [Sequence(Group(0, 0, b""), ids) for ids in (text[:long], text[-short:])]

@@ -83,22 +83,27 @@ class Planner:
     """The work, in new tokens, that a pass may spend on padding: about what another pass costs.
     With 0, sequences share a pass if they have equally many new tokens and similar lengths."""
     budget: Budget | None = None
+    max_padded_length: float = math.inf
+    """A longer sequence shares a pass only with those at the very same positions."""
 
     def plan(self, spans: Iterable[Span]) -> list[Pass]:
         """Passes to run in this order. Only a pass of one token can exceed the budget."""
         pieces: list[Pass] = []
-        alike = defaultdict(list)
+        alike, aligned = defaultdict(list), defaultdict(list)
         for span in spans:
             whole = _alone(span)
-            if self._fits(whole.shape):
+            if not self._fits(whole.shape):
+                pieces += map(_alone, self._cut(span))
+            elif span.end > self.max_padded_length:
+                aligned[span.start, span.end].append(whole)
+            else:
                 band = 0 if self.max_padding else _length_band(span.end)
                 alike[whole.shape.new, band].append(whole)
-            else:
-                pieces += map(_alone, self._cut(span))
+        unpadded = [each for group in aligned.values() for each in self._join(group, math.inf)]
         # Equal spans join first, or a prompt's pass would pad a few decodes and save no pass by it.
         allowed = self.max_padding or math.inf
         passes = [each for group in alike.values() for each in self._join(group, allowed)]
-        return pieces + (self._join(passes, allowed) if self.max_padding else passes)
+        return pieces + unpadded + (self._join(passes, allowed) if self.max_padding else passes)
 
     def _fits(self, shape: Shape) -> bool:
         return self.budget is None or self.budget.costs.bytes_for(shape) <= self.budget.num_bytes

@@ -16,10 +16,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
 from tokenmill.errors import StartupError
+from tokenmill.model_config import longrope_length_of
 from tokenmill_worker.kernels.batch import Batch
+from tokenmill_worker.model.delegated_limits import count_cache_layers
 from tokenmill_worker.model.delegated_passes import Pass, Planner, Span
 
 _Pages: TypeAlias = list[torch.Tensor]
@@ -41,13 +43,10 @@ class DelegatedModel:
         self.planner = planner or Planner()
         self._network = network
         config = network.config.get_text_config(decoder=True)
-        if not all(isinstance(layer, DynamicLayer) for layer in DynamicCache(config=config).layers):
-            raise StartupError(
-                "it has state-space or other recurrent layers, which cannot be paged"
-            )
+        num_layers = count_cache_layers(config)
         self._vocab_size = config.vocab_size
-        self.max_length = _longest_with_fixed_rope(config)
-        self._pages: list[_Pages] = [[] for _ in range(config.num_hidden_layers)]
+        self.max_length = longrope_length_of(config.to_dict())
+        self._pages: list[_Pages] = [[] for _ in range(num_layers)]
         self._parameters = frozenset(inspect.signature(network.forward).parameters)
 
     @property
@@ -173,12 +172,3 @@ def _spans(batch: Batch) -> list[Span]:
     next_logits = np.append(batch.logit_rows, stops[-1])[np.searchsorted(batch.logit_rows, firsts)]
     bounds = np.stack([firsts, stops, next_logits]) + (starts - firsts)
     return [Span(sequence, *each) for sequence, each in enumerate(bounds.T.tolist())]
-
-
-def _longest_with_fixed_rope(config: Any) -> int | None:
-    """LongRoPE rotates a whole batch differently once any sequence in it passes this length."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
-        return None
-    length: int = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    return length

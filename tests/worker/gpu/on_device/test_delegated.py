@@ -101,10 +101,10 @@ def serve(device, tmp_path, monkeypatch):
         card = open_model(str(tmp_path))
         network = load_network(card, device.type, False)
         change(network)
-        monkeypatch.setattr(through_transformers, "_load_network", lambda *_: network)
+        monkeypatch.setattr(through_transformers, "load_network", lambda *_: network)
         return Served(card, network, **options)
 
-    load_network = through_transformers._load_network
+    load_network = through_transformers.load_network
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (MEMORY, MEMORY))
     if device.type == "cuda":
         yield load
