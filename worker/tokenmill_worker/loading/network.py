@@ -24,13 +24,15 @@ def load_network(card: ModelCard, device: str, trust_remote_code: bool) -> Any:
             raise StartupError("it brings its own code, which runs only with --trust-remote-code")
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     network, missing_keys = _read(card, dtype, trust_remote_code)
-    towers = list(_find_towers(network))
-    for name in towers:
-        parent, _, attribute = name.rpartition(".")
-        setattr(network.get_submodule(parent), attribute, None)
+    towers = dict(_find_towers(network))
+    # The modules stay, since a model may ask its tower for a device even when it has only text.
+    for tower in towers.values():
+        for tensor in (*tower.parameters(), *tower.buffers()):
+            tensor.data = tensor.new_empty(0)
     if towers:
         logger.info("serving text alone, without %s", ", ".join(towers))
-    if missing := sorted(set(missing_keys) & network.state_dict().keys()):
+    prefixes = tuple(f"{name}." for name in towers)
+    if missing := sorted(key for key in missing_keys if not key.startswith(prefixes)):
         raise StartupError(f"its checkpoint lacks weights for a causal model, such as {missing[0]}")
     return network.to(device).eval()
 
@@ -41,6 +43,8 @@ def _read(card: ModelCard, dtype: torch.dtype, trust_remote_code: bool) -> tuple
         card.folder, trust_remote_code=trust_remote_code
     )
     config = getattr(config, "thinker_config", config)  # an omni model's other parts speak
+    if config.model_type == "gemma3n":  # its tower cannot even be built without timm
+        config = config.text_config
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_causal |= trust_remote_code and "AutoModelForCausalLM" in card.config.get("auto_map", ())
     auto: Any = (
@@ -73,8 +77,8 @@ def _read(card: ModelCard, dtype: torch.dtype, trust_remote_code: bool) -> tuple
     return network, report["missing_keys"]
 
 
-def _find_towers(network: Any) -> Iterator[str]:
-    """The names of the outermost modules that are built from another sub-config than the text's."""
+def _find_towers(network: Any) -> Iterator[tuple[str, Any]]:
+    """The outermost modules that are built from another sub-config than the text's."""
     config = network.config
     found: list[str] = []
     parts = {type(getattr(config, key, None)) for key in config.sub_configs}
@@ -83,7 +87,7 @@ def _find_towers(network: Any) -> Iterator[str]:
         is_tower = isinstance(module, transformers.PreTrainedModel) and type(module.config) in parts
         if is_tower and not name.startswith(tuple(found)):
             found.append(f"{name}.")
-            yield name
+            yield name, module
 
 
 def _fetch_code(card: ModelCard) -> None:

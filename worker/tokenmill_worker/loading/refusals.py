@@ -83,8 +83,11 @@ def _why_not_causal(card: ModelCard, trust_remote_code: bool) -> str | None:
     names = [str(name) for name in card.config.get("architectures") or ()]
     if names and all(name.endswith(_SCORING_HEADS) for name in names):
         return f"it is a {names[0]}, which scores a text and does not continue it"
+    text = card.text_config
+    if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
+        return "its attention looks both ways, and so is not causal"
     has_own_code = trust_remote_code and "auto_map" in card.config
-    return _REASONS.get(_kind(card.config, card.text_config, has_own_code))
+    return _REASONS.get(_kind(card.config, text, has_own_code))
 
 
 def _kind(config: dict[str, Any], text: dict[str, Any], has_own_code: bool) -> Kind:
@@ -95,8 +98,6 @@ def _kind(config: dict[str, Any], text: dict[str, Any], has_own_code: bool) -> K
     )
     if config.get("is_encoder_decoder", outer == "encoder-decoder"):
         return "encoder-decoder"
-    if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
-        return "encoder"
     if outer == "encoder" and not (text.get("is_decoder") or text.get("causal")):
         return "encoder"
     if outer == "other":

@@ -145,6 +145,7 @@ class _PagedLayer(DynamicLayer):
     def __init__(self, pages: _Pages, slots: _Slots, past_length: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.is_initialized = True
+        self.keys = self.values = torch.empty(0)  # Mllama looks here for an image's, finds none
         self._pages = pages
         self._slots = slots
         self._length = past_length
