@@ -78,7 +78,7 @@ def test_a_long_sequence_costs_the_host_only_its_own_blocks():
     chunks = []
     for length in [128_000] + [512] * 255:
         blocks = array("i", range(length // 16))
-        sequence = SimpleNamespace(token_ids=[0] * length, blocks=blocks)
+        sequence = SimpleNamespace(token_ids=[0] * length, blocks=blocks, is_short=False)
         chunks.append(Chunk(sequence, length - 1, length, 1))
     tracemalloc.start()
     staged = stage(lay_out(pack(chunks), architecture_of().geometry, 16), CPU)

@@ -52,7 +52,10 @@ class BatchingEngine:
         self._max_drafting_tokens = max_drafting_tokens(max_step_tokens)
         self._pool = BlockPool(model.num_blocks, model.block_size)
         self._scheduler = Scheduler(
-            self._pool, max_batch=max_batch, max_step_tokens=max_step_tokens
+            self._pool,
+            max_batch=max_batch,
+            max_step_tokens=max_step_tokens,
+            short_context=getattr(model, "short_context", 0),
         )
         self._arrivals = itertools.count()
         self._jobs: dict[str, Progress] = {}
@@ -169,7 +172,8 @@ class BatchingEngine:
                 return
             if choice.leads or not choice.proposer or chunk.end < len(chunk.sequence.token_ids):
                 continue
-            drafts = choice.proposer.propose(min(spare, choice.output.num_tokens_left - 1))
+            room = self._scheduler.room_for_drafts(chunk.sequence)
+            drafts = choice.proposer.propose(min(spare, room, choice.output.num_tokens_left - 1))
             if drafts and self._pool.grow(chunk.sequence, chunk.end + len(drafts)):
                 chunk.drafts = drafts
                 chunk.num_logit_rows += len(drafts)

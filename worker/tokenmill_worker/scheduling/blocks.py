@@ -96,8 +96,10 @@ class BlockPool:
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         hashes = sequence.block_hashes
         while len(hashes) <= index:
-            # The first byte keeps a salt from posing as the name of a block.
-            parent = b"b" + hashes[-1] if hashes else b"s" + sequence.group.salt
+            # The first byte keeps a salt from posing as the name of a block, and short sequences'
+            # blocks from long ones, whose keys and values differ for the same tokens.
+            kind = b"S" if sequence.is_short else b"s"
+            parent = b"b" + hashes[-1] if hashes else kind + sequence.group.salt
             start = len(hashes) * self.block_size
             tokens = array("i", sequence.token_ids[start : start + self.block_size])
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())

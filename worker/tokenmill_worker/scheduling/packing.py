@@ -21,12 +21,14 @@ def pack(chunks: Sequence[Chunk]) -> Batch:
         positions += range(chunk.start, chunk.end + len(chunk.drafts))
         query_starts.append(len(token_ids))
         logit_rows += range(len(token_ids) - chunk.num_logit_rows, len(token_ids))
+    is_short = [chunk.sequence.is_short for chunk in chunks]
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         query_starts=np.array(query_starts, np.int32),
         block_tables=_join([chunk.sequence.blocks for chunk in chunks]),
         logit_rows=np.array(logit_rows, np.int32),
+        is_short=np.array(is_short) if any(is_short) else None,
     )
 
 

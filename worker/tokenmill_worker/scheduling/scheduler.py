@@ -1,5 +1,6 @@
 """Continuous batching: fills each step's budget of tokens, most urgent work first."""
 
+import sys
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterator
@@ -42,8 +43,12 @@ class Scheduler:
     more places than its own. The loser waits, and later recomputes what the cache no longer holds.
     """
 
-    def __init__(self, pool: BlockPool, *, max_batch: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, pool: BlockPool, *, max_batch: int, max_step_tokens: int, short_context: int = 0
+    ) -> None:
+        """With LongRoPE, a sequence that outgrows `short_context` is computed again, once."""
         self._pool = pool
+        self._short_context = short_context
         self.max_batch = min(max_batch, max_step_tokens)
         self._max_step_tokens = max_step_tokens
         # A step cannot be interrupted, so its length is what an urgent arrival has to wait. 64
@@ -71,6 +76,10 @@ class Scheduler:
                 self._stop(sequence)
             elif sequence in sequence.group.waiting:
                 sequence.group.waiting.remove(sequence)
+
+    def room_for_drafts(self, sequence: Sequence) -> int:
+        """The logits after a short sequence's drafts must still be those of a short sequence."""
+        return self._short_context - len(sequence.token_ids) if sequence.is_short else sys.maxsize
 
     def schedule(self) -> list[Chunk]:
         """The next step. Whoever computes a chunk soundly then commits it to the pool."""
@@ -111,7 +120,9 @@ class Scheduler:
         prefilling = []
         for sequence in [each for each in self._running if each.group.priority == priority]:
             length = len(sequence.token_ids)
-            if length - sequence.num_computed_tokens > 1:
+            if sequence.is_short and length > self._short_context and sequence.running:
+                self._preempt(step, sequence)
+            elif length - sequence.num_computed_tokens > 1:
                 prefilling.append(sequence)
             elif length > sequence.num_computed_tokens and step.tokens > 0:
                 if length > len(sequence.blocks) * block_size:
@@ -141,6 +152,9 @@ class Scheduler:
             _take_prefill(step, sequence)
 
     def _try_start(self, sequence: Sequence) -> bool:
+        if sequence.is_short != (is_short := len(sequence.token_ids) <= self._short_context):
+            sequence.is_short = is_short
+            sequence.block_hashes.clear()
         # The cache holds no logits, so it cannot stand in for a position whose logits are wanted.
         scored = sequence.num_scored_tokens
         reusable = len(sequence.token_ids) - 1 if scored is None else scored

@@ -40,6 +40,8 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     block_hashes: list[bytes] = field(default_factory=list)
     """Of the leading full blocks of `token_ids`. They outlast a preemption."""
+    is_short: bool = False
+    """Whether its blocks are computed with LongRoPE's short frequencies."""
 
 
 @dataclass(slots=True, eq=False)
