@@ -31,6 +31,8 @@ MAX_TOKENIZE_LENGTH = 2**21
 """Characters for /tokenize, and tokens for /detokenize. Neither is bound by a context."""
 MAX_HELD_CALLS = 32
 """Calls in one reply, when a grammar holds them."""
+MAX_HELD_ARGUMENTS = 64
+"""Keys that no schema lists, in one object of such a call that is not written as JSON."""
 
 _MOST_VALUES_TO_SEARCH = 2**16
 

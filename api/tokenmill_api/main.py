@@ -38,6 +38,8 @@ def run(settings: ApiSettings) -> None:
             settings.logits_processor,
             settings.max_model_len,
             engine=settings.engine,
+            chat_templates=settings.chat_template,
+            reply_formats=settings.reply_format,
         )
         config = uvicorn.Config(
             create_app(settings, models),

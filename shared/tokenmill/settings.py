@@ -95,6 +95,12 @@ class SubmitterSettings(ProcessSettings):
     """Serve a shorter context than the model's own: the prompt's and the reply's tokens."""
     engine: EngineName = "builtin"
     """The workers' engine. While no worker runs, what it cannot honour is refused at once."""
+    chat_template: Names = []
+    """[NAME=]FILE: a Jinja template in place of the model's own. NAME says for which model, and
+    by default it is for all. Repeatable."""
+    reply_format: Names = []
+    """[NAME=]FORMAT: how the model writes calls and thoughts, such as qwen3_coder. By default the
+    chat template shows it. Repeatable."""
 
     @property
     def files_location(self) -> str:

@@ -37,6 +37,11 @@ class Tokenizer:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
 
+    def added_tokens_in(self, text: str) -> dict[str, int]:
+        """The tokens of a text that are never split or merged, special or not, by spelling."""
+        token_ids = self.encode(text, add_special_tokens=False)
+        return {self._added[id_].content: id_ for id_ in token_ids if id_ in self._added}
+
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to running text. It may be part of a character.
 

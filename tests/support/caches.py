@@ -21,10 +21,12 @@ def fill_caches():
         part.wait()
 
 
-def _fetch_model():
+def _download():
+    from tests.support.templates import real_templates
     from tokenmill.catalog import open_model
 
     open_model(MODEL, weights=True)
+    real_templates()
 
 
 def _compile_sampler():
@@ -56,7 +58,7 @@ def _compile_forward_pass():
 
 
 # The two sets of kernels share none but the team's, which has one signature.
-_PARTS = {"model": _fetch_model, "sampler": _compile_sampler, "forward": _compile_forward_pass}
+_PARTS = {"files": _download, "sampler": _compile_sampler, "forward": _compile_forward_pass}
 
 if __name__ == "__main__":
     _PARTS[sys.argv[1]]()

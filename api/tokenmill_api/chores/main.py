@@ -52,6 +52,8 @@ def run(settings: ChoresSettings) -> None:
         settings.max_model_len,
         _LARGEST_WORKER_SECONDS,
         settings.engine,
+        chat_templates=settings.chat_template,
+        reply_formats=settings.reply_format,
     )
     gc.freeze()
     asyncio.run(_serve(settings, models, storage, connection, destinations))

@@ -34,7 +34,7 @@ def convert(asked: Generation, model: ServedModel) -> Prepared:
     if isinstance(prompts, Conversation):
         plan = plan_reply(prompts, output, model, skip_special_tokens=sampling.skip_special_tokens)
         prompts, grammar = Prompts(prompts.param, [plan.prompt]), plan.grammar
-        view = msgspec.structs.replace(view, syntax=plan.syntax)
+        view = view.with_syntax(plan.syntax)
         if not plan.has_text:  # stops end text, so they have nothing to end among calls
             model.prompts.check_ids(sampling.stop_token_ids, "stop_token_ids")
             sampling = replace(sampling, stop=(), stop_token_ids=())

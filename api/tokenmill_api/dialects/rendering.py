@@ -13,6 +13,8 @@ from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1
+"""A view is stamped with the oldest version that can express it."""
+NEWEST_VIEW_VERSION = 2
 
 encode = msgspec.json.encode
 
@@ -30,9 +32,13 @@ class ReplyView(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         view = msgspec.json.decode(raw, type=cls)
-        if view.version > VIEW_VERSION:
+        if view.version > NEWEST_VIEW_VERSION:
             raise RequestError("This job was submitted through a newer front end.", status=503)
         return view
+
+    def with_syntax(self, syntax: Syntax) -> Self:
+        version = max(self.version, syntax.version)
+        return msgspec.structs.replace(self, syntax=syntax, version=version)
 
 
 class Usage(NamedTuple):

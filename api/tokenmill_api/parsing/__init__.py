@@ -1,1 +1,1 @@
-"""Splits a reply into reasoning, text and tool calls, as its tokens arrive."""
+"""How models mark up a reply, and how to split one into reasoning, text and calls as it arrives."""

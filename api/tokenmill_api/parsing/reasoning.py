@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from tokenmill_api.parsing.syntax import THINK_CLOSER, THINK_OPENER, Kind, Piece, split_at_marker
+from tokenmill_api.parsing.syntax import THINK, Kind, Piece, ThoughtTags, split_at_marker
 
 _MAX_LEADING_WHITESPACE = 2
 """Waiting for an opener behind more would hold back a reply that has none."""
@@ -18,7 +18,8 @@ class _State(Enum):
 class ReasoningReader:
     """Drops the tags and the whitespace next to them, and nothing else."""
 
-    def __init__(self, *, is_open: bool) -> None:
+    def __init__(self, *, is_open: bool, tags: ThoughtTags = THINK) -> None:
+        self._tags = tags
         self._state = _State.THINKING if is_open else _State.UNDECIDED
         self._held = ""
         self._has_begun = False
@@ -49,12 +50,12 @@ class ReasoningReader:
         return ([Piece(Kind.REASONING, held)], "") if self.is_thinking and held else ([], held)
 
     def _read_opener(self, text: str) -> str:
-        stripped = text.lstrip()
+        stripped, opener = text.lstrip(), self._tags.opener
         if len(text) - len(stripped) <= _MAX_LEADING_WHITESPACE:
-            if stripped.startswith(THINK_OPENER):
+            if stripped.startswith(opener):
                 self._state = _State.THINKING
-                return stripped.removeprefix(THINK_OPENER)
-            if THINK_OPENER.startswith(stripped):
+                return stripped.removeprefix(opener)
+            if opener.startswith(stripped):
                 self._held = text
                 return ""
         self._state = _State.ANSWERING
@@ -62,7 +63,7 @@ class ReasoningReader:
 
     def _read_thought(self, text: str, pieces: list[Piece]) -> str:
         text = text if self._has_begun else text.lstrip()
-        shown, markup, after = split_at_marker(text, THINK_CLOSER)
+        shown, markup, after = split_at_marker(text, self._tags.closer, *self._tags.ends_before)
         if shown:
             self._has_begun = True
             pieces.append(Piece(Kind.REASONING, shown))
@@ -71,4 +72,4 @@ class ReasoningReader:
             return ""
         self._state = _State.CLOSED
         pieces.append(Piece(Kind.REASONING, ""))
-        return after
+        return after if markup.endswith(self._tags.closer) else markup + after

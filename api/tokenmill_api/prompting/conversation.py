@@ -1,22 +1,16 @@
 """A conversation, from any dialect, becomes a prompt, a grammar and a reply syntax."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tokenmill.catalog import ModelCard
 from tokenmill.errors import RequestError
 from tokenmill.tokenizer import Tokenizer
-from tokenmill_api.parsing.syntax import (
-    HERMES,
-    LLAMA3,
-    THINK_CLOSER,
-    THINK_OPENER,
-    CallFormat,
-    CallSyntax,
-    Syntax,
-)
+from tokenmill_api.parsing.formats.base import Demand, Format
+from tokenmill_api.parsing.syntax import THINK, CallSyntax, Syntax, ThoughtTags
 from tokenmill_api.prompting import tools
-from tokenmill_api.prompting.constraints import OutputFormat, ReplyGrammar, blaming
+from tokenmill_api.prompting.constraints import OutputFormat, blaming, reply_grammar
 from tokenmill_api.prompting.served import ServedModel
 from tokenmill_api.prompting.templates import ChatTemplate, Message, TemplateError
 
@@ -51,84 +45,113 @@ def plan_reply(
     *,
     skip_special_tokens: bool,
 ) -> ReplyPlan:
-    template, tokenizer = conversation.template(model), model.card.tokenizer
+    template, use = conversation.template(model), conversation.tool_use
+    form, tokenizer = template.fit.format, model.card.tokenizer
     prompt = write_prompt(conversation, template)
-    use, form = conversation.tool_use, tools.native_format(template) or HERMES
-    is_open = _is_thought_open(conversation, prompt)
-    writer = ReplyGrammar(tokenizer, is_thought_open=is_open)
-    grammar = _reply_grammar(use, form, output, writer, model)
-    calls = None
-    if use:
-        names = tuple(tool.name for tool in use.callable)
-        is_json = output is not None and not use.is_required
-        calls = CallSyntax(format=form, names=names, is_held=bool(grammar), is_text_json=is_json)
+    tags = _thought_tags(template, tokenizer)
+    is_open = _is_thought_open(conversation, prompt, tags)
+    header = "" if conversation.continue_final_message else form.answer_header
+    # Under a grammar, only a model that was trained on the tags can be trusted to close them.
+    is_trained = bool(header) if form.answer_header else _are_tokens(tags, tokenizer)
+    demand = Demand(thought=tags if is_trained else None, is_thought_open=is_open)
+    grammar = _grammar(form, demand, use, output, model)
     if output and output.schema is None:
-        may_think = False
+        prompt, may_think = prompt + header, False
     else:
-        may_think = writer.allows_thought or not (output or (use and use.is_required))
-    markers = [THINK_OPENER, THINK_CLOSER] * may_think + [form.opener, form.closer] * bool(use)
+        may_think = is_trained or not (output or (use and use.is_required))
+    markers = [tags.opener, tags.closer] * may_think + [*form.markers(with_calls=bool(use))]
     syntax = Syntax(
         reasoning=("open" if is_open else "optional") if may_think else "off",
-        calls=calls,
-        skipped_markers=_special_tokens(markers, tokenizer) if skip_special_tokens else {},
+        calls=_call_syntax(form, use, output, is_held=bool(grammar)) if use else None,
+        skipped_markers=_special_tokens(markers, model.card) if skip_special_tokens else {},
+        format=form.name,
+        thought=tags,
+        is_answer_held=output is not None,
     )
     return ReplyPlan(prompt, grammar, syntax, has_text=not (use and use.is_required))
 
 
 def write_prompt(conversation: Conversation, template: ChatTemplate) -> str:
-    messages, use = conversation.messages, conversation.tool_use
+    messages, use, fit = conversation.messages, conversation.tool_use, template.fit
     variables = {
         **conversation.variables,
         "add_generation_prompt": conversation.add_generation_prompt,
     }
-    native = tools.native_format(template)
-    if native is None:
-        messages = tools.with_calls_as_text(messages)
-        if use:
-            as_system = template.takes_system_message
-            messages = tools.with_tool_prompt(messages, use.offered, as_system_message=as_system)
-    else:
-        messages = tools.with_one_call_each(messages) if native is LLAMA3 else messages
-        variables["tools"] = [tool.for_template() for tool in use.offered] if use else None
-    render = template.render_unfinished if conversation.continue_final_message else template.render
+    if use and fit.tools_place == "variable":
+        variables["tools"] = fit.tools(use.offered)
+    elif use and fit.tools_place == "system message":
+        messages = tools.with_tools_in_system_message(messages, use.offered)
+    elif use:
+        as_system = template.takes_system_message
+        messages = tools.with_tool_prompt(
+            messages, use.offered, as_system_message=as_system, form=fit.format
+        )
     try:
-        return render(messages, variables)
+        if conversation.continue_final_message:
+            return template.render_unfinished(messages, variables, fit.apply)
+        return template.render(fit.apply(messages), variables)
     except TemplateError as error:
         message = f"The model's chat template refuses '{conversation.param}': {error}"
         raise RequestError(message, param=conversation.param) from None
 
 
-def _is_thought_open(conversation: Conversation, prompt: str) -> bool:
+def _thought_tags(template: ChatTemplate, tokenizer: Tokenizer) -> ThoughtTags:
+    """A format's older models may not know its tags, and use the common ones if asked to think."""
+    own = template.fit.format.thought
+    return own if own.closer in template.source or _are_tokens(own, tokenizer) else THINK
+
+
+def _are_tokens(tags: ThoughtTags, tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.added_tokens_in(tags.opener) and tokenizer.added_tokens_in(tags.closer))
+
+
+def _is_thought_open(conversation: Conversation, prompt: str, tags: ThoughtTags) -> bool:
     if not conversation.continue_final_message:
-        return prompt.rstrip().endswith(THINK_OPENER)
+        return prompt.rstrip().endswith(tags.opener)
     final = conversation.messages[-1]["content"]
-    return bool(final.lstrip().startswith(THINK_OPENER)) and THINK_CLOSER not in final
+    return bool(final.lstrip().startswith(tags.opener)) and tags.closer not in final
 
 
-def _reply_grammar(
+def _grammar(
+    form: Format,
+    demand: Demand,
     use: tools.ToolUse | None,
-    form: CallFormat,
     output: OutputFormat | None,
-    writer: ReplyGrammar,
     model: ServedModel,
 ) -> str | None:
-    grammar = None
+    grammar, tokenizer = None, model.card.tokenizer
     if output:
         if use and output.schema is None:
             message = f"'{output.param}' can be combined with 'tools' only when it asks for JSON."
             raise RequestError(message, param=output.param)
+        demand = replace(demand, schema=output.schema)
         with blaming(output.param):
             grammar = output.grammar
-            if output.schema is not None and writer.allows_thought:
-                grammar = writer.for_json(output.schema)
+            if output.schema is not None and demand.thought:
+                grammar = reply_grammar(form, demand, tokenizer)
             model.grammars.check(grammar)
     if use and (use.is_held or output):
         with blaming("tools"):
-            grammar = writer.for_calls(use, form, output.schema if output else None)
+            grammar = reply_grammar(form, use.added_to(demand), tokenizer)
             model.grammars.check(grammar)
     return grammar
 
 
-def _special_tokens(markers: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
-    found = {tokenizer.token_id(marker): marker for marker in markers}
-    return {id_: found[id_] for id_ in found if id_ is not None and id_ in tokenizer.special_ids}
+def _call_syntax(
+    form: Format, use: tools.ToolUse, output: OutputFormat | None, *, is_held: bool
+) -> CallSyntax:
+    kinds = {function.name: form.call.kinds(function) for function in use.signatures()}
+    return CallSyntax(
+        format=form.calls,
+        names=tuple(kinds),
+        is_held=is_held,
+        is_text_json=output is not None and not use.is_required,
+        kinds={name: each for name, each in kinds.items() if each},
+    )
+
+
+def _special_tokens(markers: Sequence[str], card: ModelCard) -> dict[int, str]:
+    """One that ends the reply is no part of it."""
+    wanted = card.tokenizer.special_ids - card.eos_token_ids
+    found = card.tokenizer.added_tokens_in(" ".join(markers))
+    return {token_id: text for text, token_id in found.items() if token_id in wanted}

@@ -1,10 +1,10 @@
 """Chat templates, rendered as transformers renders them, in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -12,8 +12,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-Message: TypeAlias = dict[str, Any]
-"""As templates read it: a `role`, a string as `content`, and perhaps `tool_calls` and the like."""
+from tokenmill_api.parsing.formats.base import Format
+from tokenmill_api.parsing.formats.base import Message as Message
+from tokenmill_api.parsing.formats.registry import format_of
+from tokenmill_api.prompting.fitting import Fit
 
 _CUT = "TOKENMILL_CONTINUES_HERE"
 
@@ -23,7 +25,10 @@ class TemplateError(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], reply_format: Format | None = None
+    ) -> None:
+        """`reply_format` overrides the one that the source shows."""
         environment = _environment()
         try:
             tree = environment.parse(source)
@@ -32,6 +37,12 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise TemplateError(str(error)) from error
         self.source = source
+        self.known_format = reply_format or format_of(source)
+
+    @cached_property
+    def fit(self) -> Fit:
+        """How a conversation must change for this template."""
+        return Fit(self._try, self.known_format)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         unset = {"tools": None, "documents": None, "add_generation_prompt": False}
@@ -40,10 +51,16 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(str(error) or type(error).__name__) from error
 
-    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render_unfinished(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        fit: Callable[[Sequence[Message]], Sequence[Message]] = list,
+    ) -> str:
         """The text up to the end of the last message's content, for the model to continue."""
         *earlier, last = messages
-        text = self.render([*earlier, last | {"content": f"{last['content']}{_CUT} "}], variables)
+        marked = [*earlier, last | {"content": f"{last['content']}{_CUT} "}]
+        text = self.render(fit(marked), variables)
         head, found, tail = text.rpartition(_CUT)
         if not found:
             raise TemplateError("it leaves out the final message, so there is none to continue")
@@ -53,13 +70,19 @@ class ChatTemplate:
     @cached_property
     def takes_system_message(self) -> bool:
         probe = [{"role": "system", "content": _CUT}, {"role": "user", "content": "Hello"}]
+        return _CUT in self._try(probe, {})
+
+    def _try(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt, or nothing if the template refuses."""
         try:
-            return _CUT in self.render(probe, {})
+            return self.render(messages, {"add_generation_prompt": True, **variables})
         except TemplateError:
-            return False
+            return ""
 
 
-def load_templates(tokenizer_config: Mapping[str, Any]) -> dict[str, ChatTemplate]:
+def load_templates(
+    tokenizer_config: Mapping[str, Any], reply_format: Format | None = None
+) -> dict[str, ChatTemplate]:
     """Those that a conversation can select, by name: `default` and `tool_use`."""
     sources = tokenizer_config.get("chat_template") or {}
     if isinstance(sources, str):
@@ -72,7 +95,7 @@ def load_templates(tokenizer_config: Mapping[str, Any]) -> dict[str, ChatTemplat
         if name.endswith("_token") and isinstance(text, str)
     }
     names = sources.keys() & {"default", "tool_use"}
-    return {name: ChatTemplate(sources[name], special_tokens) for name in names}
+    return {name: ChatTemplate(sources[name], special_tokens, reply_format) for name in names}
 
 
 class _GenerationTag(Extension):

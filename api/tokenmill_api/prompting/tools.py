@@ -1,16 +1,16 @@
-"""The tools of a request, and how they are shown to a template that knows none."""
+"""The tools of a request, and how they are shown where a template has no `tools` variable."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
 
 from tokenmill.errors import RequestError
-from tokenmill_api.parsing.syntax import HERMES, LLAMA3, CallFormat
-from tokenmill_api.prompting.templates import ChatTemplate, Message
+from tokenmill_api.parsing.formats.base import Demand, Format, Message
+from tokenmill_api.parsing.formats.hermes import HERMES
+from tokenmill_api.parsing.markup.parts import Call, Signature
 
 _TOOL_PROMPT = """\
 You can call these functions:
@@ -19,10 +19,8 @@ You can call these functions:
 </tools>
 
 To call one, write its name and its arguments as JSON between these tags, once for each call:
-<tool_call>
-{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}
-</tool_call>
-Each result comes back between <tool_response> tags."""
+{example}{results}"""
+_RESULTS = "\nEach result comes back between <tool_response> tags."
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +34,11 @@ class Tool:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
         function = {key: value for key, value in fields.items() if value is not None}
         return {"type": "function", "function": function}
+
+    def with_every_field(self) -> "Tool":
+        """For a template that fails on a field that is left out."""
+        parameters = {"type": "object", "properties": {}} | (self.parameters or {})
+        return replace(self, description=self.description or "", parameters=parameters)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,20 @@ class ToolUse:
             or not self.is_parallel
             or len(self.callable) < len(self.offered)
             or any(tool.is_strict for tool in self.callable)
+        )
+
+    def signatures(self) -> list[Signature]:
+        return [
+            Signature(tool.name, tool.parameters or {}, self.is_required or tool.is_strict)
+            for tool in self.callable
+        ]
+
+    def added_to(self, demand: Demand) -> Demand:
+        return replace(
+            demand,
+            functions=self.signatures(),
+            is_required=self.is_required,
+            is_parallel=self.is_parallel,
         )
 
 
@@ -91,43 +108,18 @@ def call_for_template(call_id: str, name: str, arguments: str) -> dict[str, Any]
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": parsed}}
 
 
-def native_format(template: ChatTemplate) -> CallFormat | None:
-    """None for a template without tools, or with a format that is not parsed here."""
-    source = template.source
-    if "tools" not in template.variables:
-        return None
-    if HERMES.opener in source:
-        has_xml_arguments = "<function=" in source or "<arg_key>" in source
-        return None if has_xml_arguments else HERMES
-    return LLAMA3 if LLAMA3.opener in source or "ipython" in source else None
-
-
-def with_one_call_each(messages: Sequence[Message]) -> list[Message]:
-    """Llama 3's templates refuse a message with several calls."""
-    split: list[Message] = []
-    for message in messages:
-        calls = message.get("tool_calls", ())
-        split += [message | {"tool_calls": [call]} for call in calls] or [message]
-    return split
-
-
-def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Calls go into the assistant's text, and each run of results into one user message."""
-    written: list[Message] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
-            written.append({"role": "user", "content": "\n".join(results)})
-        else:
-            written += map(_write_calls, run)
-    return written
-
-
 def with_tool_prompt(
-    messages: Sequence[Message], tools: Sequence[Tool], *, as_system_message: bool
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    *,
+    as_system_message: bool,
+    form: Format = HERMES,
 ) -> list[Message]:
+    """The built-in prompt, with an example of a call in this format."""
     listing = "\n".join(json.dumps(tool.for_template(), ensure_ascii=False) for tool in tools)
-    prompt = _TOOL_PROMPT.format(tools=listing)
+    example = form.write([Call("function_name", {"argument_name": "value"})])
+    results = _RESULTS if form is HERMES else ""  # other formats' templates write them
+    prompt = _TOOL_PROMPT.format(tools=listing, example=example, results=results)
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
@@ -136,10 +128,11 @@ def with_tool_prompt(
     return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
 
 
-def _write_calls(message: Message) -> Message:
-    parts = [message["content"]] if message["content"] else []
-    for call in message.get("tool_calls", ()):
-        body = json.dumps(call["function"], ensure_ascii=False)
-        parts.append(f"{HERMES.opener}\n{body}\n{HERMES.closer}")
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(parts)}
+def with_tools_in_system_message(
+    messages: Sequence[Message], tools: Sequence[Tool]
+) -> list[Message]:
+    """For a template that reads them there, as JSON."""
+    listing = json.dumps([tool.for_template()["function"] for tool in tools], ensure_ascii=False)
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    return [messages[0] | {"tools": listing}, *messages[1:]]

@@ -31,7 +31,7 @@ TALK = [
 FEATURES = """\
 {% set state = namespace(turns=0) %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if not message.content %}{% continue %}{% endif %}
     {% if loop.index > 5 %}{% break %}{% endif %}
     {% set state.turns = state.turns + 1 %}
     {{ {'z': message.name | default('<'), 'a': '雪'} | tojson(separators=(',', ':')) }}

@@ -12,7 +12,7 @@ from tokenmill.old_names import old_method
 from tokenmill_api.dialects.validation import Alternatives, Fields, Items, Refusal, Schema
 from tokenmill_api.prompting.conversation import Conversation
 from tokenmill_api.prompting.served import ServedModel
-from tokenmill_api.prompting.templates import Message
+from tokenmill_api.prompting.templates import ChatTemplate, Message
 from tokenmill_api.prompting.tools import Tool, ToolUse
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -58,12 +58,12 @@ class TemplateFields(Fields):
                 "'continue_final_message' and 'add_generation_prompt' cannot both be true.",
                 param="continue_final_message",
             )
-        known = model.template(with_tools=tool_use is not None).variables
+        template = model.template(with_tools=tool_use is not None)
         return Conversation(
             param=param,
             messages=messages,
             tool_use=tool_use,
-            variables=_effort_variables(*effort, known) | self._variables(known),
+            variables=_effort_variables(*effort, template) | self._variables(template.variables),
             add_generation_prompt=not self.continue_final_message
             and self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
@@ -110,11 +110,13 @@ def with_reasoning(message: Message, reasoning: str | None) -> Message:
     )
 
 
-def _effort_variables(param: str, effort: Effort | None, known: frozenset[str]) -> dict[str, Any]:
+def _effort_variables(param: str, effort: Effort | None, template: ChatTemplate) -> dict[str, Any]:
     if effort is None:
         return {}
     variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    if effort != "none" and known.isdisjoint(variables):
+    if template.fit.has_thinking_variable:
+        variables["thinking"] = effort != "none"
+    if effort != "none" and template.variables.isdisjoint(variables):
         message = f"'{param}' sets an effort, but this model's chat template has no such setting."
         raise RequestError(message, param=param)
     return variables

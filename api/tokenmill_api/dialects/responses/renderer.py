@@ -122,7 +122,7 @@ class ResponseRenderer(TokenRenderer):
             elif kind is Kind.ARGUMENTS:
                 self._extend(self._items[-1], text)
             elif text and self._view.include_reasoning:
-                if self._current is None:
+                if not isinstance(self._current, ThoughtItem):
                     self._begin(ThoughtItem(self._job.id, len(self._items)))
                 self._extend(self._items[-1], text)
         if pieces:

@@ -1,0 +1,1 @@
+"""One file for each way in which models write thoughts and calls. `registry` lists them."""

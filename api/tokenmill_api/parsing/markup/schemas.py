@@ -1,0 +1,141 @@
+"""Reads a function's JSON schema, which may be of any quality, in bounded time."""
+
+import json
+from contextlib import suppress
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from tokenmill.errors import GrammarError
+from tokenmill_api.parsing.markup.parts import Signature
+
+Schema: TypeAlias = dict[str, Any]
+
+ANY_OBJECT = {"type": "object"}
+KINDS = ("array", "boolean", "integer", "null", "number", "object", "string")
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"$schema", "$comment", "$defs", "definitions"}
+)
+_CLOSED = {"additionalProperties": False}
+_NO_ARGUMENTS = {"type": "object", "properties": {}, **_CLOSED}
+_PLAIN_KEYWORDS = frozenset(
+    {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+)
+_MAX_BRANCHES = 64  # references can loop, or double at each step
+_KIND_OF = {
+    list: "array",
+    bool: "boolean",
+    int: "integer",
+    type(None): "null",
+    float: "number",
+    dict: "object",
+    str: "string",
+}
+
+
+def arguments_schema(function: Signature) -> Schema:
+    """What a grammar holds the arguments to."""
+    schema = function.schema
+    if not function.is_enforced:
+        return ANY_OBJECT
+    if not schema:
+        return _NO_ARGUMENTS
+    if schema.get("type", "object") != "object":
+        raise GrammarError(f"the parameters of {function.name!r} must have the type 'object'")
+    return schema | ANY_OBJECT | (_CLOSED if _lists_every_key(schema) else {})
+
+
+def kind_of(value: Any) -> str:
+    return _KIND_OF.get(type(value), "")
+
+
+class Schemas:
+    """The parts of one schema, whose references point into it."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+
+    def options(self, schema: Any) -> list[Any]:
+        """Schemas that together allow just what this does: it alone, if it cannot be split."""
+        found, pending = [], [schema]
+        for _ in range(_MAX_BRANCHES):
+            if parts := self._split(each := pending.pop()):
+                pending += reversed(parts)
+            else:
+                found.append(each)
+            if not pending:
+                return found
+        return [schema]
+
+    def kinds(self, schema: Any) -> set[str]:
+        """The JSON types that a value may have, or more."""
+        found: set[str] = set()
+        pending = [schema]
+        for _ in range(_MAX_BRANCHES):
+            each = pending.pop()
+            if not isinstance(each, dict):
+                break
+            if stated := _stated_kinds(each):
+                found |= stated
+            elif parts := self._branches(each):
+                pending += parts
+            else:
+                break
+            if not pending:
+                return found
+        return set(KINDS)
+
+    def standalone(self, schema: Any) -> Schema:
+        """A part as a schema of its own, with all that it may refer to."""
+        if not isinstance(schema, dict):
+            return {} if schema is True else {"allOf": [schema]}
+        if '"$ref"' not in json.dumps(schema):
+            return schema
+        text = json.dumps(schema | {"$defs": {"root": self._root}})
+        moved: Schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+        return moved
+
+    def _split(self, schema: Any) -> list[Any]:
+        if not isinstance(schema, dict):
+            return []
+        if isinstance(kinds := schema.get("type"), list):
+            return [schema | {"type": kind} for kind in kinds[:_MAX_BRANCHES]]
+        keywords, parts = schema.keys() - ANNOTATIONS, self._branches(schema)
+        is_alone = keywords in ({"$ref"}, {"allOf"}) and len(parts) == 1
+        return parts if is_alone or keywords == {"anyOf"} else []
+
+    def _branches(self, schema: Schema) -> list[Any]:
+        lists = (schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
+        parts = [part for each in lists if isinstance(each, list) for part in each[:_MAX_BRANCHES]]
+        if isinstance(pointer := schema.get("$ref"), str) and pointer.partition("/")[0] == "#":
+            with suppress(LookupError, TypeError, ValueError):
+                parts.append(self._find(pointer))
+        return parts
+
+    def _find(self, pointer: str) -> Any:
+        found: Any = self._root
+        for step in pointer.split("/")[1:]:
+            key = unquote(step).replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+        return found
+
+
+def _stated_kinds(schema: Schema) -> set[str]:
+    stated, values = schema.get("type"), schema.get("enum")
+    kinds = {kind for kind in KINDS if kind in (stated if isinstance(stated, list) else [stated])}
+    if not kinds and ("const" in schema or isinstance(values, list)):
+        kinds = set(map(kind_of, [schema["const"]] if "const" in schema else schema["enum"]))
+    if kinds and schema.get("nullable"):  # as OpenAPI 3.0 spells it
+        kinds.add("null")
+    return kinds | {"integer"} if "number" in kinds else kinds
+
+
+def _lists_every_key(schema: Schema) -> bool:
+    """JSON Schema allows other keys by default, but a function takes no arguments made up."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        schema.keys() <= _PLAIN_KEYWORDS
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in listed for key in required)
+    )
