@@ -10,7 +10,7 @@ import msgspec
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tokenmill.model_config import CONTEXT_FIELDS, ORIGINAL_CONTEXT_FIELD
+from tokenmill.model_config import CONTEXT_FIELDS
 from tokenmill.model_types import Kind, ModelType, Table
 from tokenmill_worker.loading.refusals import kind_of_layers
 
@@ -43,7 +43,7 @@ def describe(name: str) -> ModelType:
     fields = config_class.default_config_fields()
     text = config_class.sub_configs_defaults.get("text_config")
     if text is None:
-        read = ("vocab_size", *CONTEXT_FIELDS, ORIGINAL_CONTEXT_FIELD, _TIED)
+        read = ("vocab_size", *CONTEXT_FIELDS, _TIED)
         defaults = {key: fields[key] for key in read if fields.get(key) is not None}
         return ModelType(_kind(name, fields), defaults)
     kind = _kind(name, fields)
@@ -62,7 +62,7 @@ def _inherits_tying(config_class: Any) -> bool:
 
 
 def _kind(name: str, fields: dict[str, Any]) -> Kind:
-    if fields.get("is_encoder_decoder"):
+    if fields.get("is_encoder_decoder") or "decoder" in _CONFIGS[name].sub_configs_defaults:
         return "encoder-decoder"
     if name in _MASKED:
         return "encoder"

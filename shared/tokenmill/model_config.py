@@ -19,7 +19,6 @@ CONTEXT_FIELDS = (
     "n_ctx",
 )
 """The first of these that a config has is its context length."""
-ORIGINAL_CONTEXT_FIELD = "original_max_position_embeddings"
 _VOCABULARY_FIELDS = ("vocab_size", "padded_vocab_size")
 _TEXT_KEYS = (
     "thinker_config",
@@ -77,25 +76,10 @@ def context_length_of(text_config: dict[str, Any]) -> int | None:
     """None if the config states none. Raises ValueError if what it states is no length."""
     length = _first_size(text_config, CONTEXT_FIELDS)
     rope = _rope_of(text_config)
-    original = rope.get(ORIGINAL_CONTEXT_FIELD) or length
-    if _rope_type(rope) == "yarn" and rope.get("factor") and original:
+    original = rope.get("original_max_position_embeddings") or length
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor") and original:
         return max(length or 0, int(float(original) * float(rope["factor"])))
     return length
-
-
-def longrope_length_of(text_config: dict[str, Any]) -> int | None:
-    """The length past which LongRoPE takes other frequencies, if the model has LongRoPE."""
-    rope = _rope_of(text_config)
-    lengths = [
-        text_config.get(ORIGINAL_CONTEXT_FIELD) or each.get(ORIGINAL_CONTEXT_FIELD)
-        for each in (rope, *rope.values())  # each type of layer may have its own
-        if isinstance(each, dict) and _rope_type(each) in ("longrope", "su")
-    ]
-    return min(filter(None, lengths), default=None)
-
-
-def _rope_type(rope: dict[str, Any]) -> Any:
-    return rope.get("rope_type", rope.get("type"))
 
 
 def _rope_of(text_config: dict[str, Any]) -> dict[str, Any]:

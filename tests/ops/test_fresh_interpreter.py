@@ -9,6 +9,7 @@ import pytest
 
 from harness.waiting import free_port, wait_for
 from tests.ops.serving import environment, is_ready
+from tests.support.checkpoints import make_checkpoint
 from tokenmill_ops.cli import COMMANDS
 
 # The program itself, which names the heavy libraries that it holds when it exits or is asked.
@@ -58,5 +59,6 @@ def test_a_front_end_loads_none_for_a_real_request(store_url, real_model_flag):
 
 
 def test_the_probe_sees_torch_in_a_worker(store_url, tmp_path):
+    (make_checkpoint(tmp_path) / "model.safetensors").unlink()  # so that it exits
     with start("worker", f"--model={tmp_path}", f"--redis-url={store_url}") as process:
         assert "torch" in loaded_by(process)

@@ -142,3 +142,18 @@ def test_a_deleted_revision_is_refused_although_it_is_cached(hub):
     del hub.revisions["v1"]
     line = refusal(hub, f"{REPOSITORY}@v1")
     assert f"'{REPOSITORY}@v1'" in line and "no such branch, tag or commit" in line
+
+
+def test_named_templates_and_shards_of_any_name_are_fetched_and_no_other_weights(hub, tmp_path):
+    folder = make_checkpoint(tmp_path / "second")
+    (folder / "model.safetensors").rename(folder / "layers-0.safetensors")
+    index = '{"weight_map": {"lm_head.weight": "layers-0.safetensors"}}'
+    (folder / "model.safetensors.index.json").write_text(index)
+    (folder / "consolidated.safetensors").write_text("the same weights, for another program")
+    (folder / "chat_template.json").write_text("{}")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    hub.push(folder)
+    fetched, _ = fetch(hub)
+    names = [{path.name for path in each.rglob("*")} for each in (folder, fetched)]
+    assert names[0] - names[1] == {"consolidated.safetensors"}

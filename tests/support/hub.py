@@ -58,7 +58,8 @@ class Hub:
     def push(self, folder, revision="main"):
         """Commits the folder's files, and returns the commit's hash."""
         commit = _sha1(f"commit {len(self._commits)}".encode())
-        self._commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self._commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
         self.revisions |= {revision: commit, commit: commit}
         return commit
 

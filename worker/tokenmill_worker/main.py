@@ -12,7 +12,6 @@ from tokenmill.broker.store import check_store
 from tokenmill.catalog import ModelCard, fetch_weights, open_model, pin_model
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
-from tokenmill.model_config import longrope_length_of
 from tokenmill.settings import WorkerSettings
 from tokenmill.tracing import Tracer
 from tokenmill_worker.interface import Engine
@@ -97,23 +96,18 @@ class _Worker:
 def _run_built_in(
     worker: _Worker, settings: WorkerSettings, load: "Callable[..., Model] | None"
 ) -> None:
-    # These import torch, which an attached worker does not have.
-    from tokenmill_worker.engine.build import build_engine, choose_device
-    from tokenmill_worker.loading.loader import load_model
-    from tokenmill_worker.model.architecture import why_not_native
-    from tokenmill_worker.model.checkpoint import weights_digest
-
-    device = choose_device(settings.device)
     model = pin_model(settings.model)
     card = open_model(model, max_model_len=settings.max_model_len)
     if load is None:
         check_runnable(card, trust_remote_code=settings.trust_remote_code)
+
+    # These import torch, which an attached worker does not have.
+    from tokenmill_worker.engine.build import build_engine, choose_device
+    from tokenmill_worker.loading.loader import load_model
+    from tokenmill_worker.model.checkpoint import weights_digest
+
+    device = choose_device(settings.device)
     check_has_weights(card.name, fetch_weights(model))
-    longest = longrope_length_of(card.text_config)
-    if longest and longest < card.context_length and why_not_native(card.config):
-        # transformers would rotate a whole batch anew once one sequence in it passed that length.
-        logger.warning("serving %d tokens of context: for LongRoPE's rest, use --engine", longest)
-        card = card.with_context_at_most(longest)
     logger.info("loading %s on the %s", card.name, "GPU" if device == "cuda" else "CPU")
     engine = build_engine(card, settings, device, load or load_model)
     worker.serve(card, engine, weights=weights_digest(card.folder), device=device)

@@ -98,7 +98,8 @@ def test_other_families_match_their_plain_forward_pass(tmp_path, family, options
 @pytest.mark.parametrize(
     ("family", "auto", "options", "cause"),
     [
-        ("bert", transformers.AutoModelForMaskedLM, MLP, "encoders|not causal"),
+        ("bert", transformers.AutoModelForMaskedLM, MLP, "is an encoder"),
+        ("bert-generation", transformers.AutoModelForCausalLM, MLP, "logits change"),
         ("mamba", transformers.AutoModelForCausalLM, {}, "state-space"),
         ("t5", transformers.AutoModelForSeq2SeqLM, {"d_ff": 8}, "encoder-decoder"),
         ("gpt_neox", transformers.AutoModel, MLP, "lacks weights"),
@@ -111,18 +112,27 @@ def test_other_families_match_their_plain_forward_pass(tmp_path, family, options
     ],
 )
 def test_a_model_that_cannot_run_is_refused_with_the_reason(tmp_path, family, auto, options, cause):
-    with pytest.raises(StartupError, match=cause):
+    with pytest.raises(StartupError, match=f"{cause}.*--engine"):
         load(tiny_card(tmp_path, family, auto, **options))
 
 
-def test_a_text_that_would_change_the_rope_of_its_batch_fails_alone(tmp_path):
+def test_longrope_is_right_on_both_sides_of_its_short_context_and_across_it(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    options = {"rope_parameters": rope, "original_max_position_embeddings": 32}
-    card = tiny_card(tmp_path, "phi3", **MLP | options)
-    jobs = [make_job(card, "long" * 10, id="long"), make_job(card, "short", id="short")]
-    logs = run_all(make_engine(card, load(card)), jobs)
-    assert "after 32 tokens" in logs["long"][-1].message
-    assert logs["short"][-1].status is Status.COMPLETED
+    options = {"rope_parameters": rope | {"original_max_position_embeddings": 32}}
+    card = tiny_card(tmp_path, "olmo2", **MLP | options)
+    params = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "max_tokens": 6}
+    prompts = ["short", "It crosses while it's writing", "A long one, read in several chunks. " * 2]
+    jobs = [make_job(card, prompt, id=prompt, **params) for prompt in prompts]
+    logs = run_all(make_engine(card, load(card), max_step_tokens=24), jobs)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(card.folder)
+    for job in jobs:
+        ids, tokens = list(job.prompts[0]), tokens_of(logs[job.id], 0)
+        assert len(tokens) == 6
+        for token, token_id in zip(tokens, ids_of(logs[job.id], 0), strict=True):
+            with torch.no_grad():
+                wanted = plain(torch.tensor([ids])).logits[0, -1].log_softmax(0)[token_id]
+            assert token.logprobs.logprob == pytest.approx(float(wanted), abs=1e-3)
+            ids.append(token_id)
 
 
 def test_remote_code_runs_only_if_allowed(tmp_path, monkeypatch):

@@ -60,3 +60,9 @@ def test_padding_is_spent_only_where_it_saves_a_pass():
     assert members(planner.plan(spans_of((0, 100), (40, 1), (900, 1)))) == [[0, 1, 2]]
     assert members(planner.plan(spans_of((0, 100), *[(40, 1)] * 9))) == [[0], [*range(1, 10)]]
     assert members(planner.plan(spans_of((50_000, 1), (40, 1), (900, 1)))) == [[0], [1, 2]]
+
+
+def test_past_the_padded_length_only_sequences_at_the_same_positions_share_a_pass():
+    spans = spans_of((10, 1), (38, 1), (39, 1), (39, 1), (40, 1), (38, 2))
+    passes = Planner(512, max_padded_length=39).plan(spans)
+    assert members(passes) == [[0, 1], [2, 3], [4], [5]]

@@ -36,7 +36,7 @@ def divide_memory(trial: DelegatedModel, vocab_size: int, limits: Limits) -> tup
         int(room * _MOST_PASS_SHARE),
         (room - (limits.cache_tokens or 0) * trial.bytes_per_token) // 2,
     )
-    context = min(limits.context_length, trial.max_length or limits.context_length)
+    context = limits.context_length
     costs = _measure(
         trial, limits.max_step_tokens, min(context, limits.cache_tokens or context), most
     )

@@ -15,7 +15,7 @@ from tokenmill_worker.loading.gpu import Limits
 from tokenmill_worker.loading.network import load_network
 from tokenmill_worker.loading.pass_memory import divide_memory
 from tokenmill_worker.loading.refusals import check_runnable, refusal
-from tokenmill_worker.model.delegated_limits import longest_padded
+from tokenmill_worker.model.delegated_limits import longest_padded, short_context
 from tokenmill_worker.model.delegated_passes import Planner
 from tokenmill_worker.model.delegated_runner import DelegatedModel, without_cudnn_attention
 from tokenmill_worker.model.interface import Model
@@ -35,7 +35,7 @@ _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 0.3}
 _PROBE_TEXT = "The old mill by the river ground wheat for seven villages, until the flood of 1908. "
 # The tokens that a device computes in the time that one more pass would cost it: a GPU while
 # Python launches the pass, and a CPU while it reads the weights.
-_PADDING = {"cpu": 32, "cuda": 512}
+_PADDING = {"cpu": 64, "cuda": 512}
 
 
 def load_delegated(
@@ -91,7 +91,8 @@ def _cause(error: Exception) -> str:
 
 def _choose_planner(network: Any, card: ModelCard, padding: int) -> Planner:
     """The way of sharing passes that takes the fewest, among those that give the right logits."""
-    longest = longest_padded(network.config.get_text_config(decoder=True))
+    config = network.config.get_text_config(decoder=True)
+    longest = longest_padded(config)
     sharing = {
         "prompts of unequal length": Planner(padding, max_padded_length=longest),
         "sequences of unequal length": Planner(max_padded_length=longest),
@@ -101,6 +102,8 @@ def _choose_planner(network: Any, card: ModelCard, padding: int) -> Planner:
         try:
             _probe(planner, network, card)
         except Exception as error:
+            if short_context(config):  # which cannot do without dummies
+                raise
             failure = f"{what} will not share a pass: with padding, {_cause(error)}"
         else:
             break
@@ -128,6 +131,7 @@ def _probe(planner: Planner, network: Any, card: ModelCard) -> None:
     pool = BlockPool(model.num_blocks, model.block_size)
     plain = []
     for sequence in sequences:
+        sequence.is_short = len(sequence.token_ids) <= model.short_context
         pool.grow(sequence, len(sequence.token_ids))
         with torch.inference_mode(), without_cudnn_attention():
             token_ids = torch.tensor([sequence.token_ids], device=network.device)

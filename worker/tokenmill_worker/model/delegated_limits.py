@@ -19,6 +19,19 @@ def count_cache_layers(config: Any) -> int:
     return max(len(layers), int(config.num_hidden_layers))
 
 
+def short_context(config: Any) -> int:
+    """The longest sequence that takes LongRoPE's short frequencies, or 0 for another RoPE."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = {
+        int(each.get("original_max_position_embeddings", config.max_position_embeddings))
+        for each in (rope, *rope.values())  # each type of layer may have its own
+        if isinstance(each, dict) and each.get("rope_type") == "longrope"
+    }
+    if len(lengths) > 1:
+        raise StartupError("its layers change their LongRoPE at different lengths")
+    return min(lengths, default=0)
+
+
 def longest_padded(config: Any) -> float:
     """Llama 4 scales queries by their place in the cache, padding included, past this length."""
     if getattr(config, "attn_temperature_tuning", False):

@@ -6,11 +6,16 @@ and values are gathered from their blocks when that layer asks for them.
 
 A sequence with fewer new tokens than the others in its pass gets dummies before them. Their keys
 and values are never stored, and attention reads only what is stored, so no real token sees them.
+
+transformers gives a whole pass LongRoPE's long frequencies if any position in it is past the short
+context. So short and long sequences never share a pass, and where a long one is not yet that far,
+one more dummy takes such a position.
 """
 
 import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,9 +24,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import Cache, DynamicLayer
 
 from tokenmill.errors import StartupError
-from tokenmill.model_config import longrope_length_of
 from tokenmill_worker.kernels.batch import Batch
-from tokenmill_worker.model.delegated_limits import count_cache_layers
+from tokenmill_worker.model.delegated_limits import count_cache_layers, short_context
 from tokenmill_worker.model.delegated_passes import Pass, Planner, Span
 
 _Pages: TypeAlias = list[torch.Tensor]
@@ -45,7 +49,7 @@ class DelegatedModel:
         config = network.config.get_text_config(decoder=True)
         num_layers = count_cache_layers(config)
         self._vocab_size = config.vocab_size
-        self.max_length = longrope_length_of(config.to_dict())
+        self.short_context = short_context(config)
         self._pages: list[_Pages] = [[] for _ in range(num_layers)]
         self._parameters = frozenset(inspect.signature(network.forward).parameters)
 
@@ -63,22 +67,29 @@ class DelegatedModel:
         ]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        if self.max_length is not None and batch.positions.max() >= self.max_length:
-            raise ValueError(
-                f"this model changes its RoPE after {self.max_length} tokens, "
-                "which is not supported through transformers"
-            )
         size = (len(batch.logit_rows), self._vocab_size)
         logits = torch.empty(size, dtype=torch.float32, device=self._network.device)
         blocks = self._tensor(batch.tables.blocks)
+        spans = _spans(batch)
+        marks = np.zeros(len(spans), bool) if batch.is_short is None else batch.is_short
         with torch.no_grad(), without_cudnn_attention():
-            for each in self.planner.plan(_spans(batch)):
-                self._run(batch, blocks, each, logits)
+            for is_short in (True, False):
+                for each in self.planner.plan(compress(spans, marks == is_short)):
+                    self._run(batch, blocks, each, logits, is_short)
         return logits
 
-    def _run(self, batch: Batch, blocks: torch.Tensor, planned: Pass, logits: torch.Tensor) -> None:
+    def _run(
+        self,
+        batch: Batch,
+        blocks: torch.Tensor,
+        planned: Pass,
+        logits: torch.Tensor,
+        is_short: bool,
+    ) -> None:
         """Fills in the rows of `logits` that belong to this pass."""
         _, count, length, num_kept = planned.shape
+        if needs_far_dummy := not is_short and length <= self.short_context:
+            count, length = count + 1, length + 1
         members, starts, ends, _ = np.array(planned.spans).T
         positions = ends[:, None] + np.arange(-count, 0)
         is_real = positions >= starts[:, None]
@@ -96,6 +107,8 @@ class DelegatedModel:
         real = ... if is_real.all() else tuple(self._tensor(np.stack(is_real.nonzero())))
         slots = _Slots(self.num_blocks * self.block_size, read, read[:, -count:][real], real)
         layers: list[Any] = [_PagedLayer(pages, slots, length - count) for pages in self._pages]
+        if needs_far_dummy:
+            positions[:, 0] = self.short_context
         kept = self._call(batch.token_ids[tokens], positions, columns >= 0, Cache(layers), num_kept)
 
         member, column = (is_real & np.isin(tokens, batch.logit_rows)).nonzero()
