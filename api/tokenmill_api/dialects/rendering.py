@@ -10,6 +10,7 @@ from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
+from tokenmill_api.parsing.formats.registry import FORMATS
 from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1
@@ -32,7 +33,7 @@ class ReplyView(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         view = msgspec.json.decode(raw, type=cls)
-        if view.version > NEWEST_VIEW_VERSION:
+        if view.version > NEWEST_VIEW_VERSION or view.syntax.format not in FORMATS:
             raise RequestError("This job was submitted through a newer front end.", status=503)
         return view
 

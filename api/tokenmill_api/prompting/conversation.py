@@ -89,10 +89,11 @@ def write_prompt(conversation: Conversation, template: ChatTemplate) -> str:
     try:
         if conversation.continue_final_message:
             return template.render_unfinished(messages, variables, fit.apply)
-        return template.render(fit.apply(messages), variables)
+        prompt = template.render(fit.apply(messages), variables)
     except TemplateError as error:
         message = f"The model's chat template refuses '{conversation.param}': {error}"
         raise RequestError(message, param=conversation.param) from None
+    return fit.format.open_turn(prompt) if conversation.add_generation_prompt else prompt
 
 
 def _thought_tags(template: ChatTemplate, tokenizer: Tokenizer) -> ThoughtTags:

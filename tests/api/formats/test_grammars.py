@@ -211,6 +211,17 @@ def test_parameters_that_cannot_be_held_one_by_one_are_refused_by_name(name):
         ask(case_for(name), tools=tools, tool_choice="required")
 
 
+def test_a_string_with_a_high_bound_is_held_as_json():
+    rig = ask(
+        "Qwen3-Coder", tools=[tool("f", a=STRING | {"maxLength": 2000})], tool_choice="required"
+    )
+    reply = (
+        '<tool_call>\n<function=f>\n<parameter=a>\n"b\\n"\n</parameter>\n</function>\n</tool_call>'
+    )
+    assert rig.allows(reply)
+    assert calls_in(answer_to(rig, reply)) == [("f", {"a": "b\n"})]
+
+
 def test_a_choice_on_gpt_oss_starts_inside_the_final_message():
     rig = ask(case_for("harmony"), guided_choice=["yes", "no"])
     assert rig.prompt_text.endswith("<|start|>assistant<|channel|>final<|message|>")

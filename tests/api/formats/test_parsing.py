@@ -156,6 +156,28 @@ def test_no_jumble_of_markup_depends_on_where_it_is_cut(case, promise):
         )
 
 
+@pytest.mark.parametrize(
+    ("reply", "text"),
+    [
+        ("<|channel|>final It rains.", "It rains."),
+        ("<|channel|>final: It rains.<|end|>", ": It rains."),
+        ("<|channel|>commentary to=functions.ge", ""),
+        ("<|channel|>commentary to=functions.get js", ""),
+        ("It rains.", "It rains."),
+    ],
+)
+def test_gpt_oss_loses_no_text_and_shows_no_markup_when_a_header_never_ends(reply, text):
+    assert read("harmony", reply) == ("", text, [])
+
+
+def test_references_that_multiply_are_followed_only_so_far():
+    big = {"type": "string", "description": "a" * 20_000}
+    tools = [tool("f", big=big, **{f"k{n}": {"$ref": "#/properties/big"} for n in range(99)})]
+    kinds = ReplyView.decode(ask("Qwen3-Coder", tools=tools).prepared.view).syntax.calls.kinds["f"]
+    assert kinds["k0"] == ()
+    assert "integer" in kinds["k98"]
+
+
 def test_granite_3_answers_without_its_tags():
     reply = "<think>Hm</think>\n<response>\nIt rains.</response>"
     assert read("granite3", reply, reasoning_effort="low") == ("Hm", "It rains.", [])

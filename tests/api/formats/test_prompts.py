@@ -202,6 +202,14 @@ def test_a_result_follows_its_own_call_on_gpt_oss():
     assert "Hm.\nWait." in prompt
 
 
+def test_gemma_4_gets_a_turn_to_answer_in_after_it_spoke_beside_a_call():
+    result = {"role": "tool", "tool_call_id": "call_0", "content": "Rain"}
+    prompt = ask(
+        "gemma4", messages=[*HELLO, says("Wait.", calls=[("get", {})]), result]
+    ).prompt_text
+    assert prompt.endswith("Wait.<turn|>\n<|turn>model\n")
+
+
 def test_kimi_sees_ids_of_its_own_form():
     result = {"role": "tool", "tool_call_id": "call_0", "content": "Rain"}
     talk = [*HELLO, says(calls=[("get", {})]), result]

@@ -74,6 +74,10 @@ class Format:
         """Earlier turns as the model was trained to see them."""
         return messages
 
+    def open_turn(self, prompt: str) -> str:
+        """Mends a prompt that its template should have ended with the start of the model's turn."""
+        return prompt
+
     def grammar(self, lark: Lark, demand: Demand) -> str:
         """The body of the grammar's start rule."""
         options = self._call_options(lark, demand) if demand.functions else []

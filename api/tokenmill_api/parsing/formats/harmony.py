@@ -22,6 +22,7 @@ _BREAKS = (*_ENDS, _START, _CHANNEL)
 _NEXT = f"<|end|>{_START}assistant"
 _FINAL = f"{_CHANNEL}final{_MESSAGE}"
 _RECIPIENT = re.compile(r"to=(?!assistant\b)(?:functions\.)?([^\s<]+)")
+_HEADER_FIELD = re.compile(r"<\|\w+\|>[a-z]*|to=[^\s<]*")
 _CALLS = CallFormat(opener=f"{_CHANNEL}commentary to=functions.", closer="<|call|>")
 
 
@@ -56,8 +57,10 @@ class _MessageReader:
         return pieces
 
     def finish(self) -> list[Piece]:
-        """A header that was cut short holds nothing for the client."""
         rest = self._scanner.unread
+        if self._kind is None:
+            self._show_stray_text(self._scanner.pop_read())
+            return self._pieces
         if self._kind is Kind.CALL and not self._calls.is_released:
             self._kind, rest = Kind.TEXT, self._scanner.pop_read() + rest
         if self._kind is not Kind.CALL:
@@ -77,8 +80,9 @@ class _MessageReader:
                 yield from scanner.copy_until(_BREAKS, self._show)
                 self._pieces += [Piece(Kind.REASONING, "")] * self.is_thinking
             self._kind = None
-            yield from scanner.accept(*_ENDS)
             self._calls.expect_another()
+            yield from scanner.accept(*_ENDS)
+            scanner.pop_read()
             self._is_new_message = True
             if not (yield from scanner.sees(_START, _CHANNEL, *_ENDS)):
                 self._kind = Kind.TEXT
@@ -89,9 +93,8 @@ class _MessageReader:
         parts: list[str] = []
         end = yield from self._scanner.copy_until((_MESSAGE, *_ENDS), parts.append)
         header = "".join(parts)
-        if end != _MESSAGE:  # the model wrote its answer where the header belongs
-            self._kind = Kind.TEXT
-            self._show(self._scanner.pop_read())
+        if end != _MESSAGE:
+            self._show_stray_text(header)
             return
         self._scanner.take(len(end))
         if not (recipient := _RECIPIENT.search(header)):
@@ -105,6 +108,12 @@ class _MessageReader:
         if not self._calls.is_released:
             self._kind = Kind.TEXT
             self._show(self._scanner.pop_read())
+
+    def _show_stray_text(self, header: str) -> None:
+        """A header may never end: it was cut short, or the model wrote its answer into it."""
+        self._kind = Kind.TEXT
+        text = _HEADER_FIELD.sub("", header).strip()
+        self._show("" if any(word.startswith(text) for word in ("to", "json")) else text)
 
     def _show(self, text: str) -> None:
         """Two messages of one kind are kept apart by a line break."""

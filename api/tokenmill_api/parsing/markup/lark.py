@@ -36,7 +36,7 @@ class Lark:
         """For a rule that refers to itself. A repeat changes nothing."""
         if (name, body) not in self._names:
             self._names[name, body] = name
-            self._add(name, body)
+            self._lines.append(f"{name}: {body}")
         return name
 
     def either(self, options: Iterable[str]) -> str:
@@ -90,17 +90,14 @@ class Lark:
         return self._literals[text]
 
     def _name(self, kind: str, body: str) -> str:
-        if (kind, body) not in self._names:
-            self._names[kind, body] = f"{kind}_{len(self._lines)}"
-            self._add(self._names[kind, body], body)
-        return self._names[kind, body]
-
-    def _add(self, name: str, body: str) -> None:
         # Each argument's rule may repeat its schema's definitions, so a small request can grow.
         self._size += len(body)
         if self._size > 2 * MAX_BODY_BYTES:
             raise grammar.GrammarError(f"too large: more than {2 * MAX_BODY_BYTES} bytes")
-        self._lines.append(f"{name}: {body}")
+        if (kind, body) not in self._names:
+            self._names[kind, body] = f"{kind}_{len(self._lines)}"
+            self._lines.append(f"{self._names[kind, body]}: {body}")
+        return self._names[kind, body]
 
 
 def quote(text: str) -> str:

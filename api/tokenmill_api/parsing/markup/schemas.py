@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from msgspec.json import encode
+
 from tokenmill.errors import GrammarError
 from tokenmill_api.parsing.markup.parts import Signature
 
@@ -22,6 +24,7 @@ _PLAIN_KEYWORDS = frozenset(
     {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 )
 _MAX_BRANCHES = 64  # references can loop, or double at each step
+_MAX_GROWTH, _SMALL_SCHEMA = 8, 16_384  # in bytes of JSON, when references are followed
 _KIND_OF = {
     list: "array",
     bool: "boolean",
@@ -54,6 +57,8 @@ class Schemas:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
+        self._allowance = _MAX_GROWTH * len(encode(root)) + _SMALL_SCHEMA
+        self._targets: dict[str, tuple[Any, int]] = {}
 
     def options(self, schema: Any) -> list[Any]:
         """Schemas that together allow just what this does: it alone, if it cannot be split."""
@@ -109,8 +114,18 @@ class Schemas:
         parts = [part for each in lists if isinstance(each, list) for part in each[:_MAX_BRANCHES]]
         if isinstance(pointer := schema.get("$ref"), str) and pointer.partition("/")[0] == "#":
             with suppress(LookupError, TypeError, ValueError):
-                parts.append(self._find(pointer))
+                parts.append(self._follow(pointer))
         return parts
+
+    def _follow(self, pointer: str) -> Any:
+        """Past its allowance a reference counts as unknown, which any caller must expect anyway."""
+        if self._allowance > 0 and pointer not in self._targets:
+            self._targets[pointer] = (target := self._find(pointer)), len(encode(target))
+        target, size = self._targets[pointer]
+        self._allowance -= size
+        if self._allowance < 0:
+            raise LookupError(pointer)
+        return target
 
     def _find(self, pointer: str) -> Any:
         found: Any = self._root

@@ -14,6 +14,9 @@ from tokenmill_api.parsing.markup.schemas import ANNOTATIONS, Schema, Schemas, a
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _MAX_NESTED = 256  # objects and arrays of one function; references can multiply them
+# Counting characters while watching for a closer takes llguidance's lexer many states for each one,
+# and it runs out of them after some hundreds.
+_MAX_COUNTED = 64
 
 
 @dataclass(frozen=True)
@@ -161,7 +164,8 @@ def _text(schema: Schema) -> Text | None:
         return Text(tuple(choices)) if is_text and any(choices) else None
     bounds = _bounds(schema, "minLength", "maxLength")
     is_plain = "type" in schema and keywords <= {"minLength", "maxLength"}
-    return Text((), *bounds) if is_plain and bounds else None
+    is_short = bounds is not None and max(bounds[0], bounds[1] or 0) <= _MAX_COUNTED
+    return Text((), *bounds) if is_plain and bounds and is_short else None
 
 
 def _bounds(schema: Schema, lower: str, upper: str) -> tuple[int, int | None] | None:
