@@ -3,10 +3,10 @@
 import inspect
 import json
 import textwrap
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -84,9 +84,10 @@ def _takes_a_cache(model_class: Any) -> bool:
 
 def render(table: Table) -> str:
     """One line for each type, so that an upgrade's diff can be read."""
-    types = [
-        f'"{name}": {json.dumps(msgspec.to_builtins(each))}' for name, each in table.types.items()
-    ]
+    usual, types = asdict(ModelType()), []
+    for name, each in table.types.items():
+        stated = {key: value for key, value in asdict(each).items() if value != usual[key]}
+        types.append(f'"{name}": {json.dumps(stated)}')
     others = textwrap.fill(json.dumps(table.other_types), 100, break_on_hyphens=False)
     head = f'{{"transformers_version": "{table.transformers_version}", "types": {{\n'
     return head + ",\n".join(types) + f'\n}}, "other_types":\n{others}\n}}\n'

@@ -3,20 +3,21 @@
 `python -m tools.model_types` writes model_types.json from transformers' own classes.
 """
 
+import json
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal, TypeAlias
-
-import msgspec
 
 Kind: TypeAlias = Literal["causal", "encoder", "encoder-decoder", "recurrent", "sparse", "other"]
 """`recurrent` and `sparse` keep more than keys and values. `other` continues no text by itself."""
 
 
-class ModelType(msgspec.Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True, slots=True)
+class ModelType:
     kind: Kind = "causal"
     """With the type's default config."""
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Any] = field(default_factory=dict)
     """For the fields that tokenmill reads."""
     text_type: str | None = None
     """Of the text model inside a multimodal one."""
@@ -26,7 +27,8 @@ class ModelType(msgspec.Struct, frozen=True, omit_defaults=True):
     """Its embeddings are also tied if only its text config says so."""
 
 
-class Table(msgspec.Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Table:
     transformers_version: str
     types: dict[str, ModelType]
     other_types: list[str]
@@ -35,8 +37,9 @@ class Table(msgspec.Struct, frozen=True):
 
 @cache
 def read_table() -> Table:
-    content = files("tokenmill").joinpath("model_types.json").read_bytes()
-    return msgspec.json.decode(content, type=Table)
+    content = json.loads(files("tokenmill").joinpath("model_types.json").read_bytes())
+    types = {name: ModelType(**each) for name, each in content["types"].items()}
+    return Table(content["transformers_version"], types, content["other_types"])
 
 
 def model_type_of(config: dict[str, Any]) -> ModelType | None:
