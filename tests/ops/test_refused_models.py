@@ -36,6 +36,17 @@ def test_it_is_refused_from_its_config(hub, server, words):
     assert done.stdout.split() == ["loaded:"]  # no tensor library
 
 
+@pytest.mark.parametrize("flag", ["--chat-template=missing.jinja", "--reply-format=qwen"])
+def test_a_bad_override_ends_serve_before_it_asks_the_hub(hub, server, flag):
+    flags = [f"--model={REPOSITORY}", f"--redis-url={server.url}", "--port=0", flag]
+    variables = environment(**hub.variables)
+    done = subprocess.run(
+        [*TOKENMILL, "serve", *flags], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and flag.partition("=")[0] in done.stderr.splitlines()[-1]
+    assert not hub.requests
+
+
 def test_it_is_served_for_an_attached_engine(hub, tmp_path):
     engine = ("--engine=vllm", "--engine-command=vllm serve {model} --port {port}")
     flags = (f"--model={REPOSITORY}", "--workers=0:1", *engine)

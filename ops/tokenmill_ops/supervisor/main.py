@@ -32,6 +32,7 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
             limit = settings.store_memory_mib and settings.store_memory_mib * 2**20
             embedded_store = stack.enter_context(claim_store(settings.data_dir, limit))
         preflight.check_names(settings.model)
+        with_own_template = preflight.check_overrides(settings)
         settings = settings.model_copy(update={"model": preflight.pin_models(settings.model)})
         is_built_in = bool(settings.max_workers) and not settings.is_attached
         has_chat = [
@@ -46,7 +47,9 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
         for model in settings.model if is_built_in else ():
             preflight.download_weights(model)
         plan = make_plan(settings, flag_variables, port, embedded_store)
-        welcome = _welcome(plan.url, plan.pools[0].model, has_chat[0], bool(settings.api_keys))
+        name = plan.pools[0].model
+        takes_messages = has_chat[0] or name in with_own_template
+        welcome = _welcome(plan.url, name, takes_messages, bool(settings.api_keys))
         asyncio.run(run_fleet(plan, on_ready=lambda: print(welcome, flush=True)))
 
 

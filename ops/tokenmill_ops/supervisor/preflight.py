@@ -14,6 +14,7 @@ from huggingface_hub.utils.tqdm import (
 
 from tokenmill.catalog import fetch_weights, open_model, pin_model, split_model
 from tokenmill.errors import StartupError
+from tokenmill.settings import SubmitterSettings
 from tokenmill_worker.loading.refusals import check_has_weights, check_runnable
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,16 @@ def check_names(models: Sequence[str]) -> None:
     for name in names:
         if names.count(name) > 1:
             raise StartupError(f"two models are named {name!r}; tell them apart with NAME=SOURCE")
+
+
+def check_overrides(settings: SubmitterSettings) -> set[str]:
+    """Returns the names of the models that `--chat-template` is for."""
+    if not (settings.chat_template or settings.reply_format):
+        return set()
+    from tokenmill_api.prompting import overrides  # slow to import
+
+    overrides.find_reply_formats(settings.reply_format, settings.model)
+    return set(overrides.read_chat_templates(settings.chat_template, settings.model))
 
 
 def pin_models(models: Sequence[str]) -> list[str]:

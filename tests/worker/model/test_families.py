@@ -23,7 +23,7 @@ VISION = {
     "image_size": 16,
     "patch_size": 4,
 }
-PAIRS = [(outer, text) for outer, entry in MULTIMODAL.items() for text in entry.text_types]
+PAIRS = [(outer, text) for outer, texts in MULTIMODAL.items() for text in texts]
 
 
 def config_of(family, **changes):

@@ -1,8 +1,9 @@
 """Finds a config's native family by its `model_type`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from tokenmill.model_config import resolve_text_config
 from tokenmill_worker.model.families.base import Family
 from tokenmill_worker.model.families.gemma3 import Gemma3
 from tokenmill_worker.model.families.granite import Granite, GraniteHybrid
@@ -24,23 +25,15 @@ FAMILIES: Mapping[str, type[Family]] = {
     "smollm3": SmolLM3,
 }
 
-
-class Multimodal(NamedTuple):
-    """A model that runs text through its `text_config`'s model, and changes nothing on the way."""
-
-    text_types: tuple[str, ...]
-    """The first is the default. Not every family will do: LLaVA drops Granite's logit scale."""
-    ties_embeddings: bool = False
-    """By default."""
-
-
-MULTIMODAL: Mapping[str, Multimodal] = {
-    "gemma3": Multimodal(("gemma3_text",), ties_embeddings=True),
-    "idefics3": Multimodal(("llama",)),
-    "llava": Multimodal(("llama", "mistral", "qwen2")),
-    "llava_next": Multimodal(("llama", "mistral", "qwen2")),
-    "mistral3": Multimodal(("mistral",), ties_embeddings=True),
-    "smolvlm": Multimodal(("llama",)),
+# Models that run text through their text model and change nothing on the way, and the families for
+# which that holds. Not every one will do: LLaVA drops Granite's logit scale.
+MULTIMODAL: Mapping[str, tuple[str, ...]] = {
+    "gemma3": ("gemma3_text",),
+    "idefics3": ("llama",),
+    "llava": ("llama", "mistral", "qwen2"),
+    "llava_next": ("llama", "mistral", "qwen2"),
+    "mistral3": ("mistral",),
+    "smolvlm": ("llama",),
 }
 
 
@@ -51,12 +44,9 @@ def find_family(config: Mapping[str, Any]) -> Family | str:
         return FAMILIES[model_type](config)
     if model_type not in MULTIMODAL:
         return f"its model_type is {model_type!r}"
-    outer = MULTIMODAL[model_type]
-    if not (text := config.get("text_config")):
+    if not config.get("text_config"):
         return "it has no text_config"
-    text_type = text.get("model_type", outer.text_types[0])
-    if text_type not in outer.text_types:
-        return f"its text model is a {text_type!r} inside a {model_type!r}"
-    if config.get("tie_word_embeddings", outer.ties_embeddings):
-        text = text | {"tie_word_embeddings": True}
-    return FAMILIES[text_type](text)
+    text = resolve_text_config(dict(config))
+    if text["model_type"] not in MULTIMODAL[model_type]:
+        return f"its text model is a {text['model_type']!r} inside a {model_type!r}"
+    return FAMILIES[text["model_type"]](text)
