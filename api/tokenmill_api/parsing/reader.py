@@ -5,6 +5,7 @@ from typing import Protocol
 from tokenmill_api.parsing.calls import CallReader
 from tokenmill_api.parsing.reasoning import ReasoningReader
 from tokenmill_api.parsing.syntax import Kind, Piece
+from tokenmill_api.parsing.thought_calls import ThoughtCalls
 
 
 class Reader(Protocol):
@@ -31,7 +32,13 @@ class Reader(Protocol):
 
 
 class ThoughtThenAnswer:
-    def __init__(self, reasoning: ReasoningReader | None, calls: CallReader | None) -> None:
+    def __init__(
+        self,
+        reasoning: ReasoningReader | None,
+        calls: CallReader | None,
+        thought_calls: ThoughtCalls | None = None,
+    ) -> None:
+        self._thought_calls = thought_calls
         self._reasoning = reasoning
         self._calls = calls
 
@@ -50,7 +57,7 @@ class ThoughtThenAnswer:
     def feed(self, text: str) -> list[Piece]:
         pieces: list[Piece] = []
         if self._reasoning:
-            pieces, text = self._reasoning.feed(text)
+            pieces, text = self._screen(*self._reasoning.feed(text))
             if self._reasoning.is_done:
                 self._reasoning = None
         pieces += self._answer(text)
@@ -59,9 +66,17 @@ class ThoughtThenAnswer:
         return pieces
 
     def finish(self) -> list[Piece]:
-        pieces, text = self._reasoning.finish() if self._reasoning else ([], "")
+        pieces, text = self._screen(*self._reasoning.finish()) if self._reasoning else ([], "")
+        pieces += self._thought_calls.finish() if self._thought_calls else []
         pieces += self._answer(text)
         return pieces + (self._calls.finish() if self._calls else [])
+
+    def _screen(self, thought: list[Piece], answer: str) -> tuple[list[Piece], str]:
+        if screen := self._thought_calls:
+            thought = [shown for piece in thought for shown in screen.screen(piece)]
+            if answer:
+                thought, self._thought_calls = thought + screen.release(), None
+        return thought, answer
 
     def _answer(self, text: str) -> list[Piece]:
         if self._calls:

@@ -13,11 +13,9 @@ ArgumentKinds: TypeAlias = dict[str, tuple[str, ...]]
 is a string. `string` among them means that the argument is JSON, with its quotes."""
 
 
-class ThoughtTags(msgspec.Struct, frozen=True, omit_defaults=True):
+class ThoughtTags(msgspec.Struct, frozen=True):
     opener: str
     closer: str
-    ends_before: tuple[str, ...] = ()
-    """Markup that ends a thought too, and belongs to the answer."""
 
 
 THINK = ThoughtTags(THINK_OPENER, THINK_CLOSER)
@@ -80,6 +78,11 @@ class Syntax(msgspec.Struct, frozen=True, kw_only=True):
     def version(self) -> int:
         """The oldest version of a stored view whose readers split the reply rightly."""
         return 1 if self.format in ("hermes", "llama3") and self.thought == THINK else 2
+
+    @property
+    def is_lenient(self) -> bool:
+        """About misplaced tags of a thought. A view of version 1 reads as release 1 reads it."""
+        return self.version > 1
 
 
 class Kind(Enum):

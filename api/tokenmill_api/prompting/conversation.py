@@ -72,27 +72,39 @@ def plan_reply(
 
 
 def write_prompt(conversation: Conversation, template: ChatTemplate) -> str:
-    messages, use, fit = conversation.messages, conversation.tool_use, template.fit
+    offered = conversation.tool_use.offered if conversation.tool_use else []
+    try:
+        try:
+            return _render(conversation, offered, template)
+        except TemplateError:
+            if not (offered and template.fit.tools_place == "variable"):
+                raise
+            return _render(conversation, [*map(template.fit.showable, offered)], template)
+    except TemplateError as error:
+        message = f"The model's chat template refuses '{conversation.param}': {error}"
+        raise RequestError(message, param=conversation.param) from None
+
+
+def _render(
+    conversation: Conversation, offered: Sequence[tools.Tool], template: ChatTemplate
+) -> str:
+    messages, fit = conversation.messages, template.fit
     variables = {
         **conversation.variables,
         "add_generation_prompt": conversation.add_generation_prompt,
     }
-    if use and fit.tools_place == "variable":
-        variables["tools"] = fit.tools(use.offered)
-    elif use and fit.tools_place == "system message":
-        messages = tools.with_tools_in_system_message(messages, use.offered)
-    elif use:
+    if offered and fit.tools_place == "variable":
+        variables["tools"] = fit.tools(offered)
+    elif offered and fit.tools_place == "system message":
+        messages = tools.with_tools_in_system_message(messages, offered)
+    elif offered:
         as_system = template.takes_system_message
         messages = tools.with_tool_prompt(
-            messages, use.offered, as_system_message=as_system, form=fit.format
+            messages, offered, as_system_message=as_system, form=fit.format
         )
-    try:
-        if conversation.continue_final_message:
-            return template.render_unfinished(messages, variables, fit.apply)
-        prompt = template.render(fit.apply(messages), variables)
-    except TemplateError as error:
-        message = f"The model's chat template refuses '{conversation.param}': {error}"
-        raise RequestError(message, param=conversation.param) from None
+    if conversation.continue_final_message:
+        return template.render_unfinished(messages, variables, fit.apply)
+    prompt = template.render(fit.apply(messages), variables)
     return fit.format.open_turn(prompt) if conversation.add_generation_prompt else prompt
 
 

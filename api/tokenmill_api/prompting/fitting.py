@@ -2,7 +2,7 @@
 
 Templates state their limits only in code, and many drop what they do not expect without an error.
 A template gets a repair only if it loses text of that repair's trial, and loses none with it. So a
-conversation that it can take reaches it unchanged.
+conversation that meets none of its limits reaches it unchanged.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from tokenmill.errors import RequestError
 from tokenmill_api.parsing.formats.base import Format, Message
 from tokenmill_api.parsing.formats.hermes import HERMES
 from tokenmill_api.prompting import repairs
@@ -55,6 +56,16 @@ class Fit:
     def tools(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
         whole = (tool.with_every_field() if self._needs_every_field else tool for tool in tools)
         return [tool.for_template() for tool in whole]
+
+    def showable(self, tool: Tool) -> Tool:
+        """The tool in a form that the template can show. It takes a rendering or two."""
+        for form in (tool, tool.simplified()):
+            if self._render(self.apply([_user()]), {"tools": self.tools([form])}):
+                return form
+        message = (
+            f"The model's chat template cannot show the parameters of {tool.name!r} in 'tools'."
+        )
+        raise RequestError(message, param="tools")
 
     def _find_tools_place(self) -> Literal["variable", "system message"] | None:
         for hello in ([_user()], repairs.with_text_as_parts([_user()])):

@@ -40,6 +40,10 @@ class Tool:
         parameters = {"type": "object", "properties": {}} | (self.parameters or {})
         return replace(self, description=self.description or "", parameters=parameters)
 
+    def simplified(self) -> "Tool":
+        """For a template that fails on a list of types, or on a default that is no string."""
+        return replace(self, parameters=self.parameters and _simplified(self.parameters))
+
 
 @dataclass(frozen=True, slots=True)
 class ToolUse:
@@ -136,3 +140,24 @@ def with_tools_in_system_message(
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": ""}, *messages]
     return [messages[0] | {"tools": listing}, *messages[1:]]
+
+
+def _simplified(schema: Any) -> Any:
+    """What is taken out of a schema goes into its description."""
+    if isinstance(schema, list):
+        return [_simplified(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    plain, notes = dict(schema), []
+    if isinstance(kinds := plain.get("type"), list) and kinds:
+        plain["type"] = next((kind for kind in kinds if kind != "null"), "null")
+        notes.append(f"Type: {' or '.join(map(str, kinds))}.")
+    if not isinstance(plain.get("default", ""), str):
+        notes.append(f"Default: {json.dumps(plain.pop('default'), ensure_ascii=False)}.")
+    if notes:
+        plain["description"] = " ".join([str(plain.get("description") or ""), *notes]).strip()
+    for keyword in plain.keys() & {"items", "additionalProperties", "anyOf", "oneOf", "allOf"}:
+        plain[keyword] = _simplified(plain[keyword])
+    if isinstance(listed := plain.get("properties"), dict):
+        plain["properties"] = {key: _simplified(each) for key, each in listed.items()}
+    return plain

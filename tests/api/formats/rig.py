@@ -142,7 +142,7 @@ def written_by_template(case, message, **fields):
     turn = ask(case, messages=[*HELLO, message], add_generation_prompt=False, **fields).prompt_text
     end = rf"({'|'.join(map(re.escape, case.end.split()))})\s*$"
     if turn.startswith(prompt):
-        return re.sub(end, "", turn.removeprefix(prompt)).removeprefix("</mm:think>")
+        return re.sub(end, "", turn.removeprefix(prompt))
     # The template marks the lack of a thought in one way in a prompt, and in another in a history.
     header = re.sub(r"(<\|channel>thought\n<channel\|>|<think>\s*(</think>)?)$", "", prompt)
     assert turn.startswith(header)

@@ -35,10 +35,24 @@ EDIT = {"type": "object", "properties": {"line": INTEGER, "new": STRING}, "requi
 TOOLS = [
     tool("get", city=STRING),
     tool("get_all"),
-    tool("edit", edits={"type": "array", "items": EDIT}, path=STRING, size=INTEGER),
+    tool(
+        "edit",
+        all={"type": "boolean"},
+        edits={"type": "array", "items": EDIT},
+        path=STRING,
+        size=INTEGER,
+    ),
 ]
 CALLS = [
-    ("edit", {"edits": [{"line": 1, "new": 'a "b"\n<c>'}, {"line": 2}], "path": "12", "size": 3}),
+    (
+        "edit",
+        {
+            "all": True,
+            "edits": [{"line": 1, "new": 'a "b"\n<c>'}, {"line": 2}],
+            "path": "12",
+            "size": 3,
+        },
+    ),
     ("get_all", {}),
 ]
 CITY = {"type": "object", "properties": {"city": STRING}, "required": ["city"]}
@@ -107,7 +121,8 @@ def test_what_the_template_writes_is_allowed_and_streams_to_the_same_calls(case)
     thought = "Hm." * ("thought" in case.writes)
     fields = {"tools": TOOLS, **thinking(bool(thought))}
     reply = written(case, says("", thought, calls), **fields)
-    for promise in ({"tool_choice": "required"}, {"tools": strict(TOOLS)}):
+    one_strict = strict(TOOLS[:1]) + TOOLS[1:]  # which leaves the others any arguments
+    for promise in ({"tool_choice": "required"}, {"tools": strict(TOOLS)}, {"tools": one_strict}):
         rig = ask(case, **fields | promise)
         assert rig.allows(reply), reply
         assert calls_in(answer_to(rig, reply)) == decoded(parse(rig, reply)[2]) == calls
@@ -152,7 +167,7 @@ def test_the_grammar_keeps_each_promise(case):
 
 def random_reply(rig, form, draw):
     """Ids that the grammar allows: single bytes, and markers wherever they fit."""
-    markers = [*form.markers(with_calls=True), form.thought.closer, *'"]}>,:\n', "null"]
+    markers = [*form.markers(with_calls=True), form.thought.closer, *'"]}>,:/\n', "null"]
     markers += [f"\n{marker}" for marker in markers]
     phrases = [rig.tokenizer.encode(marker, add_special_tokens=False) for marker in markers]
     matcher, token_ids = rig.model.grammars.compile(rig.params.grammar), []
@@ -220,6 +235,27 @@ def test_a_string_with_a_high_bound_is_held_as_json():
     )
     assert rig.allows(reply)
     assert calls_in(answer_to(rig, reply)) == [("f", {"a": "b\n"})]
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4"])
+def test_a_keyword_that_limits_nothing_changes_nothing(name):
+    noted = tool("get", city=STRING | {"example": "Oslo", "$id": "city"})
+    noted["function"]["parameters"] |= {"$id": "get", "strict": True, "nullable": False}
+    plain, other = (
+        ask(case_for(name), tools=[each], tool_choice="required") for each in (TOOLS[0], noted)
+    )
+    assert other.params.grammar == plain.params.grammar
+
+
+def test_an_argument_takes_only_the_definitions_that_it_needs():
+    def size(count):
+        each = tool("f", **{f"k{n}": {"$ref": f"#/$defs/M{n}"} for n in range(count)})
+        each["function"]["parameters"]["$defs"] = {
+            f"M{n}": EDIT | {"properties": {f"line{n}": INTEGER}} for n in range(count)
+        }
+        return len(ask("Qwen3-Coder", tools=[each], tool_choice="required").params.grammar)
+
+    assert size(60) < 7 * size(10)
 
 
 def test_a_choice_on_gpt_oss_starts_inside_the_final_message():

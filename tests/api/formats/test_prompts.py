@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.api.dialects.rig import HELLO
 from tests.api.formats.rig import CASES, SPECIAL_TOKENS, ask, case_for, says, tool
 from tests.support.templates import real_templates
+from tokenmill.errors import RequestError
 from tokenmill_api.parsing.formats.registry import FORMATS
 from tokenmill_api.parsing.markup.parts import Call
 from tokenmill_api.prompting.conversation import Conversation, write_prompt
@@ -208,6 +209,26 @@ def test_gemma_4_gets_a_turn_to_answer_in_after_it_spoke_beside_a_call():
         "gemma4", messages=[*HELLO, says("Wait.", calls=[("get", {})]), result]
     ).prompt_text
     assert prompt.endswith("Wait.<turn|>\n<|turn>model\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "schema", "shown"),
+    [
+        ("gptoss", {"type": "integer", "enum": [1, 2], "default": 1}, "Default: 1."),
+        (
+            "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+            {"type": ["string", "null"]},
+            "string or null",
+        ),
+    ],
+)
+def test_a_schema_that_trips_the_template_is_shown_in_a_simpler_form(template, schema, shown):
+    assert shown in ask(template, tools=[*TOOLS, tool("odd", level=schema)]).prompt_text
+
+
+def test_a_schema_that_cannot_be_shown_is_refused_by_its_name():
+    with pytest.raises(RequestError, match="'odd' in 'tools'"):
+        ask("gptoss", tools=[*TOOLS, tool("odd", level={"description": 5})])
 
 
 def test_kimi_sees_ids_of_its_own_form():

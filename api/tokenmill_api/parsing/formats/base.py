@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from tokenmill_api.limits import MAX_HELD_CALLS
@@ -13,6 +14,7 @@ from tokenmill_api.parsing.reader import Reader, ThoughtThenAnswer
 from tokenmill_api.parsing.reasoning import ReasoningReader
 from tokenmill_api.parsing.scanner import Reading, Scanner
 from tokenmill_api.parsing.syntax import THINK, CallFormat, Syntax, ThoughtTags
+from tokenmill_api.parsing.thought_calls import ThoughtCalls
 
 Message: TypeAlias = dict[str, Any]
 """As templates read it: a `role`, a string as `content`, and perhaps `tool_calls` and the like."""
@@ -52,12 +54,19 @@ class Format:
     """Between two calls."""
     has_leading_break: bool = False
     """A line break or two may come before a thought, and before the first call."""
+    has_lone_closer: bool = False
+    """The model skips its thought by writing only the tag that closes one."""
     answer_header: str = ""
     """What every answer begins with, and so what a prompt ends with to rule a thought out."""
 
     def reader(self, syntax: Syntax) -> Reader:
-        calls = CallReader(syntax.calls, self._read_body) if syntax.calls else None
-        return ThoughtThenAnswer(self._thought_reader(syntax), calls)
+        thought = None if syntax.reasoning == "off" else self._thought_reader(syntax)
+        if not syntax.calls:
+            return ThoughtThenAnswer(thought, None)
+        new_reader = partial(CallReader, syntax.calls, self._read_body)
+        in_thought = ThoughtCalls(syntax.calls.format.openers, new_reader)
+        is_sought = syntax.is_lenient and not syntax.calls.is_held
+        return ThoughtThenAnswer(thought, new_reader(), in_thought if is_sought else None)
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
         """The text that its reader looks for, apart from the tags of a thought."""
@@ -86,18 +95,18 @@ class Format:
         answer = lark.either(options)
         if not (tags := demand.thought):
             return answer
-        text = lark.text_without(tags.closer, *tags.ends_before)
+        text = lark.text_without(tags.closer)
         thought = lark.between("", text, tags.closer, may_be_empty=True)
-        if demand.is_required or demand.schema is not None:  # free text takes line breaks itself
-            thought += f" {_BREAKS}"
-        if not demand.is_thought_open:
-            thought = f"({_BREAKS * self.has_leading_break} {lark.literal(tags.opener)} {thought})?"
-        return f"{thought} {answer}"
+        is_text = not demand.is_required and demand.schema is None  # which takes breaks itself
+        if demand.is_thought_open:
+            return f"{thought} {_BREAKS * (not is_text)} {answer}"
+        thought = f"{_BREAKS * self.has_leading_break} {lark.literal(tags.opener)} {thought}"
+        thought += f" | {lark.literal(tags.closer)}" * self.has_lone_closer
+        return f"(({thought}) {_BREAKS * (not is_text)})? {answer}"
 
-    def _thought_reader(self, syntax: Syntax) -> ReasoningReader | None:
-        if syntax.reasoning == "off":
-            return None
-        return ReasoningReader(is_open=syntax.reasoning == "open", tags=syntax.thought)
+    def _thought_reader(self, syntax: Syntax) -> ReasoningReader:
+        is_open = syntax.reasoning == "open"
+        return ReasoningReader(is_open=is_open, tags=syntax.thought, is_lenient=syntax.is_lenient)
 
     def _read_body(self, scanner: Scanner, calls: CallCollector) -> Reading[None]:
         if opening := self.opening.strip():

@@ -43,8 +43,8 @@ class _Unwrapper(ReasoningReader):
 
 
 class _Granite(Format):
-    def _thought_reader(self, syntax: Syntax) -> ReasoningReader | None:
-        return None if syntax.reasoning == "off" else _Unwrapper(is_open=syntax.reasoning == "open")
+    def _thought_reader(self, syntax: Syntax) -> ReasoningReader:
+        return _Unwrapper(is_open=syntax.reasoning == "open")
 
 
 GRANITE3 = _Granite(

@@ -10,7 +10,7 @@ from tokenmill_api.parsing.markup.json_parts import JSON_ARGUMENTS
 from tokenmill_api.parsing.markup.lark import Lark, escape
 from tokenmill_api.parsing.markup.parts import NAME_CHARACTERS, Call, Part, Series, Signature
 from tokenmill_api.parsing.scanner import Mismatch, Reading, Scanner
-from tokenmill_api.parsing.syntax import THINK_CLOSER, THINK_OPENER, CallFormat, ThoughtTags
+from tokenmill_api.parsing.syntax import CallFormat
 
 _OPENER = "<|tool_calls_section_begin|>"
 _ID = re.compile(r"(?:functions\.)?(.+):[0-9]+")
@@ -45,7 +45,6 @@ def _id_for(call_id: str, name: str, number: int) -> str:
 KIMI_K2 = _KimiK2(
     name="kimi_k2",
     sign=re.escape(_OPENER),
-    thought=ThoughtTags(THINK_OPENER, THINK_CLOSER, ends_before=(_OPENER,)),
     calls=CallFormat(opener=_OPENER, closer="<|tool_calls_section_end|>"),
     call=Series(
         "<|tool_call_begin|>",

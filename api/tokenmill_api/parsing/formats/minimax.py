@@ -37,6 +37,7 @@ MINIMAX_M3 = Format(
     name="minimax_m3",
     sign=r"\]<\]minimax\[>\[",
     thought=ThoughtTags("<mm:think>", "</mm:think>"),
+    has_lone_closer=True,
     calls=CallFormat(opener=f"{_M3}<tool_call>", closer=f"{_M3}</tool_call>"),
     call=Series(f'{_M3}<invoke name="', NAME, '">', ElementArguments(_M3, "invoke"), "\n"),
     is_section=True,

@@ -11,6 +11,7 @@ _ARGUMENTS = TaggedArguments(
     padding="\n",
     value_closer="</parameter>",
     end="\n</function>\n",
+    outer_closer="</tool_call>",
 )
 
 QWEN3_CODER = Format(

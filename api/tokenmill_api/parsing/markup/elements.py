@@ -109,12 +109,23 @@ class ElementArguments(Part):
     def _members(self, lark: Lark, shape: Members) -> str:
         if others := shape.others:
             key = lark.terminal(f"{KEY_TERMINAL} & ~/\\/.*/")
-            element = self._element(lark, key, Text() if is_anything(others) else others)
+            element = (
+                self._anything(lark, key)
+                if is_anything(others)
+                else self._element(lark, key, others)
+            )
             return f"{element}{{0,{MAX_HELD_ARGUMENTS}}}"
         return " ".join(
             self._element(lark, quote(checked_key(key)), value) + "?" * (not is_required)
             for key, value, is_required in shape.listed
         )
+
+    def _anything(self, lark: Lark, key: str) -> str:
+        opener, closer = lark.literal(f"{self.prefix}<"), lark.literal(f"{self.prefix}</")
+        element = text = self._element(lark, key, Text())
+        for _ in range(_DEPTH):
+            element = lark.rule(f'{text} | {opener} {key} ">" {element}+ {closer} {key} ">"')
+        return element
 
     def _element(self, lark: Lark, key: str, shape: Shape) -> str:
         closer = f"{self.prefix}</"

@@ -1,6 +1,7 @@
 """Reads a function's JSON schema, which may be of any quality, in bounded time."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -8,16 +9,26 @@ from urllib.parse import unquote
 from msgspec.json import encode
 
 from tokenmill.errors import GrammarError
+from tokenmill_api.limits import MAX_BODY_BYTES
 from tokenmill_api.parsing.markup.parts import Signature
 
 Schema: TypeAlias = dict[str, Any]
 
 ANY_OBJECT = {"type": "object"}
 KINDS = ("array", "boolean", "integer", "null", "number", "object", "string")
-ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-    | {"$schema", "$comment", "$defs", "definitions"}
+# Those that limit a value. Any other keyword is a note, as JSON Schema has it.
+_KEYWORDS = frozenset(
+    {"type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef"}
+    | {"allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
+    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+    | {"minLength", "maxLength", "pattern", "format"}
+    | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems"}
+    | {"uniqueItems", "contains", "minContains", "maxContains"}
+    | {"properties", "required", "additionalProperties", "unevaluatedProperties"}
+    | {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+    | {"dependencies", "dependentRequired", "dependentSchemas"}
 )
+_LOCAL_REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 _CLOSED = {"additionalProperties": False}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, **_CLOSED}
 _PLAIN_KEYWORDS = frozenset(
@@ -48,6 +59,10 @@ def arguments_schema(function: Signature) -> Schema:
     return schema | ANY_OBJECT | (_CLOSED if _lists_every_key(schema) else {})
 
 
+def keywords_of(schema: Any) -> set[str]:
+    return {key for key in _KEYWORDS if key in schema} if isinstance(schema, dict) else set()
+
+
 def kind_of(value: Any) -> str:
     return _KIND_OF.get(type(value), "")
 
@@ -58,6 +73,7 @@ class Schemas:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._allowance = _MAX_GROWTH * len(encode(root)) + _SMALL_SCHEMA
+        self._num_copied = 0
         self._targets: dict[str, tuple[Any, int]] = {}
 
     def options(self, schema: Any) -> list[Any]:
@@ -94,25 +110,55 @@ class Schemas:
         """A part as a schema of its own, with all that it may refer to."""
         if not isinstance(schema, dict):
             return {} if schema is True else {"allOf": [schema]}
-        if '"$ref"' not in json.dumps(schema):
-            return schema
-        text = json.dumps(schema | {"$defs": {"root": self._root}})
-        moved: Schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
-        return moved
+        names: dict[str, str] = {}
+        pending: list[tuple[str, Any]] = []
+
+        def renamed(reference: re.Match[str]) -> str:
+            if (pointer := json.loads(reference[1])) not in names:
+                try:
+                    pending.append((name := f"part_{len(names)}", self._find(pointer)))
+                except (LookupError, TypeError, ValueError):
+                    raise GrammarError(f"the reference {pointer[:200]!r} leads nowhere") from None
+                names[pointer] = name
+            return f'"$ref": "#/$defs/{names[pointer]}"'
+
+        def moved(part: Any) -> Any:
+            kept = (
+                {key: part[key] for key in part if key in _KEYWORDS}
+                if isinstance(part, dict)
+                else part
+            )
+            return json.loads(_LOCAL_REFERENCE.sub(renamed, json.dumps(kept)))
+
+        whole: Schema = moved(schema)
+        for name, target in pending:  # which grows meanwhile
+            whole.setdefault("$defs", {})[name] = moved(target)
+            self._num_copied += len(encode(target))
+            if self._num_copied > 2 * MAX_BODY_BYTES:
+                raise GrammarError("too large: its references are repeated too often")
+        return whole
+
+    def parts(self, schema: Any) -> list[Schema]:
+        """It, and the schemas that it refers to or combines."""
+        found = [schema]
+        for each in found:  # which grows meanwhile
+            if isinstance(each, dict) and len(found) < _MAX_BRANCHES:
+                found += self._branches(each)
+        return [each for each in found if isinstance(each, dict)]
 
     def _split(self, schema: Any) -> list[Any]:
         if not isinstance(schema, dict):
             return []
         if isinstance(kinds := schema.get("type"), list):
             return [schema | {"type": kind} for kind in kinds[:_MAX_BRANCHES]]
-        keywords, parts = schema.keys() - ANNOTATIONS, self._branches(schema)
+        keywords, parts = keywords_of(schema), self._branches(schema)
         is_alone = keywords in ({"$ref"}, {"allOf"}) and len(parts) == 1
         return parts if is_alone or keywords == {"anyOf"} else []
 
     def _branches(self, schema: Schema) -> list[Any]:
         lists = (schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
         parts = [part for each in lists if isinstance(each, list) for part in each[:_MAX_BRANCHES]]
-        if isinstance(pointer := schema.get("$ref"), str) and pointer.partition("/")[0] == "#":
+        if isinstance(pointer := schema.get("$ref"), str):
             with suppress(LookupError, TypeError, ValueError):
                 parts.append(self._follow(pointer))
         return parts
@@ -128,6 +174,8 @@ class Schemas:
         return target
 
     def _find(self, pointer: str) -> Any:
+        if pointer.partition("/")[0] != "#":
+            raise LookupError(pointer)
         found: Any = self._root
         for step in pointer.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")

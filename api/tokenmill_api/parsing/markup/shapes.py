@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tokenmill.errors import GrammarError
 from tokenmill_api.parsing.markup.lark import Lark, quote
 from tokenmill_api.parsing.markup.parts import Signature
-from tokenmill_api.parsing.markup.schemas import ANNOTATIONS, Schema, Schemas, arguments_schema
+from tokenmill_api.parsing.markup.schemas import Schema, Schemas, arguments_schema, keywords_of
 
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
 _MAX_NESTED = 256  # objects and arrays of one function; references can multiply them
@@ -77,7 +77,7 @@ Shape: TypeAlias = Text | Members | Items | Json
 
 def is_anything(shape: Shape) -> bool:
     schema = shape.schema if isinstance(shape, Json) else False
-    return schema is True or (isinstance(schema, dict) and not _keywords(schema))
+    return schema is True or (isinstance(schema, dict) and not keywords_of(schema))
 
 
 def held_shape(function: Signature, depth: int) -> Members:
@@ -87,7 +87,7 @@ def held_shape(function: Signature, depth: int) -> Members:
     alone = {key: schema[key] for key in schema.keys() - {"type"}} if "$ref" in schema else schema
     shape = _Divider(schema).divide(alone, depth + 1)
     if not isinstance(shape, Members):
-        others = ", ".join(sorted(_keywords(schema) - _OBJECT_KEYWORDS)) or "required"
+        others = ", ".join(sorted(keywords_of(schema) - _OBJECT_KEYWORDS)) or "required"
         raise GrammarError(
             f"this model writes arguments one by one, so the parameters of {function.name!r} "
             f"must list them in 'properties', and cannot be held to: {others[:200]}"
@@ -98,13 +98,15 @@ def held_shape(function: Signature, depth: int) -> Members:
 def free_shape(function: Signature, depth: int) -> Members:
     """The arguments that the schema describes, whatever else it says of them."""
     listed: Schema = {}
-    for option in [function.schema, *Schemas(function.schema).options(function.schema)]:
-        if isinstance(option, dict) and isinstance(option.get("properties"), dict):
-            listed = option["properties"] | listed
+    others = None
     divider = _Divider(function.schema)
-    return Members(
-        [Member(key, divider.divide(each, depth), False) for key, each in listed.items()]
-    )
+    for part in Schemas(function.schema).parts(function.schema):
+        if isinstance(part.get("properties"), dict):
+            listed = part["properties"] | listed
+        if isinstance(part.get("additionalProperties"), dict):
+            others = others or divider.divide(part["additionalProperties"], depth)
+    members = [Member(key, divider.divide(each, depth), False) for key, each in listed.items()]
+    return Members(members, others)
 
 
 class _Divider:
@@ -135,7 +137,7 @@ class _Divider:
         listed, required = schema.get("properties", {}), schema.get("required", [])
         others = schema.get("additionalProperties", True)
         if not (
-            _keywords(schema) <= _OBJECT_KEYWORDS
+            keywords_of(schema) <= _OBJECT_KEYWORDS
             and isinstance(listed, dict)
             and isinstance(required, list)
             and all(isinstance(key, str) and (key in listed or others) for key in required)
@@ -151,13 +153,15 @@ class _Divider:
 
     def _items(self, schema: Schema, depth: int) -> Items | None:
         bounds = _bounds(schema, "minItems", "maxItems")
-        if bounds is None or not _keywords(schema) <= {"type", "items", "minItems", "maxItems"}:
+        if bounds is None or not keywords_of(schema) <= {"type", "items", "minItems", "maxItems"}:
             return None
         return Items(self.divide(schema.get("items", True), depth - 1), *bounds)
 
 
 def _text(schema: Schema) -> Text | None:
-    keywords = _keywords(schema) - {"type"}
+    if schema.get("nullable") is True:  # OpenAPI's word, which types a reply but holds no grammar
+        return None
+    keywords = keywords_of(schema) - {"type"}
     if keywords in ({"enum"}, {"const"}):
         choices = schema["enum"] if "enum" in schema else [schema["const"]]
         is_text = isinstance(choices, list) and all(isinstance(each, str) for each in choices)
@@ -179,7 +183,3 @@ def _is_null(schema: Any) -> bool:
     """Keywords that describe strings, objects or arrays say nothing of null."""
     limits = {"enum", "const", "not", "anyOf", "oneOf", "allOf", "if", "$ref"}
     return isinstance(schema, dict) and schema.get("type") == "null" and limits.isdisjoint(schema)
-
-
-def _keywords(schema: Schema) -> set[str]:
-    return {key for key in schema.keys() - ANNOTATIONS if not key.startswith("x-")}
