@@ -19,6 +19,8 @@ from tokenmill.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+# Release 1 fetched none of these, and a cache that it filled must still serve without the hub.
+_MORE_TEMPLATES = ("chat_template.json", "additional_chat_templates/*.jinja")
 _METADATA_FILES = [
     "config.json",
     "generation_config.json",
@@ -26,8 +28,7 @@ _METADATA_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    *_MORE_TEMPLATES,
 ]
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ["model*.safetensors", _WEIGHT_INDEX]
@@ -148,7 +149,7 @@ def locate(source: str, patterns: list[str]) -> Path:
         return Path(source)
     from tokenmill.hub import fetch_snapshot  # slow to import, and a folder does not need it
 
-    return fetch_snapshot(*_split_revision(source), patterns)
+    return fetch_snapshot(*_split_revision(source), patterns, optional=_MORE_TEMPLATES)
 
 
 def _split_revision(source: str) -> tuple[str, str | None]:

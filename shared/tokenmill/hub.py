@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,10 +27,15 @@ _TIMEOUT_SECONDS = 30.0
 _TIMEOUT_SECONDS_IF_CACHED = 5.0
 
 
-def fetch_snapshot(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    """The cache's folder for one commit, with the files that match. It is named for the commit."""
+def fetch_snapshot(
+    repository: str, revision: str | None, patterns: list[str], optional: Sequence[str] = ()
+) -> Path:
+    """The cache's folder for one commit, with the files that match. It is named for the commit.
+
+    While the hub is away, the cache may lack the files of those patterns that are also `optional`.
+    """
     try:
-        return _fetch(repository, revision or _DEFAULT_REVISION, patterns)
+        return _fetch(repository, revision or _DEFAULT_REVISION, patterns, optional)
     except Exception as error:  # the library lets those of its transports through
         source = f"{repository}@{revision}" if revision else repository
         raise StartupError(
@@ -38,10 +44,12 @@ def fetch_snapshot(repository: str, revision: str | None, patterns: list[str]) -
         ) from error
 
 
-def _fetch(repository: str, revision: str, patterns: list[str]) -> Path:
-    cached = _find_in_cache(repository, revision, patterns)
-    if cached and cached.name == revision and _has_file_list(repository, revision):
-        return cached  # a commit never changes
+def _fetch(repository: str, revision: str, patterns: list[str], optional: Sequence[str]) -> Path:
+    whole = _find_in_cache(repository, revision, patterns)
+    if whole and whole.name == revision and _has_file_list(repository, revision):
+        return whole  # a commit never changes
+    needed = [pattern for pattern in patterns if pattern not in optional]
+    cached = whole or _find_in_cache(repository, revision, needed)
     if not cached:
         logger.info("fetching %s@%s, which is not wholly in the cache", repository, revision)
     timeout = _TIMEOUT_SECONDS_IF_CACHED if cached else _TIMEOUT_SECONDS
@@ -53,6 +61,8 @@ def _fetch(repository: str, revision: str, patterns: list[str]) -> Path:
         level = logging.INFO if isinstance(error, OfflineModeIsEnabled) else logging.WARNING
         message = "using %s from the cache, at commit %s, and not from the hub: %s"
         logger.log(level, message, repository, cached.name, _explain(error))
+        if not whole:
+            logger.warning("the cache lacks its %s", " or ".join(optional))
         return cached
     if commit != revision:
         logger.info("%s@%s is commit %s", repository, revision, commit)

@@ -31,6 +31,7 @@ _TEXT_KEYS = (
     "decoder_config",
 )
 _TIED = "tie_word_embeddings"
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def nested_configs(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -65,7 +66,10 @@ def _unwrap(outer: dict[str, Any], text: dict[str, Any], wrapper: ModelType) -> 
 
 def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     known = model_type_of(config)
-    return (known.defaults if known else {}) | config
+    defaults = known.defaults if known else {}
+    if any(config.get(field) for field in CONTEXT_FIELDS):  # perhaps not as its type spells it
+        defaults = {key: value for key, value in defaults.items() if key not in CONTEXT_FIELDS}
+    return defaults | config
 
 
 def vocab_size_of(text_config: dict[str, Any]) -> int | None:
@@ -76,7 +80,7 @@ def context_length_of(text_config: dict[str, Any]) -> int | None:
     """None if the config states none. Raises ValueError if what it states is no length."""
     length = _first_size(text_config, CONTEXT_FIELDS)
     rope = _rope_of(text_config)
-    original = rope.get("original_max_position_embeddings") or length
+    original = text_config.get(_ORIGINAL) or rope.get(_ORIGINAL) or length
     if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor") and original:
         return max(length or 0, int(float(original) * float(rope["factor"])))
     return length

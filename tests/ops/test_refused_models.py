@@ -47,6 +47,18 @@ def test_a_bad_override_ends_serve_before_it_asks_the_hub(hub, server, flag):
     assert not hub.requests
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("words", [["serve", "--port=0", "--workers=0:1"], ["worker"]], ids=str)
+def test_so_is_int8_on_a_model_that_is_not_native(hub, server, tmp_path, words):
+    hub.push(with_config(tmp_path / "gpt2", {"model_type": "gpt2"}))
+    flags = [f"--model={REPOSITORY}", f"--redis-url={server.url}", "--quantize=int8"]
+    variables = environment(**hub.variables)
+    done = subprocess.run(
+        [*TOKENMILL, *words, *flags], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "int8 cannot be applied" in done.stderr.splitlines()[-1]
+
+
 def test_it_is_served_for_an_attached_engine(hub, tmp_path):
     engine = ("--engine=vllm", "--engine-command=vllm serve {model} --port {port}")
     flags = (f"--model={REPOSITORY}", "--workers=0:1", *engine)

@@ -117,6 +117,16 @@ def test_a_cache_that_another_program_filled_is_completed_or_else_used(hub, tmp_
     assert fetch(hub, pinned)[0] == folder
 
 
+def test_a_cache_from_release_1_serves_without_the_hub_and_is_completed_with_it(hub, tmp_path):
+    (tmp_path / "first" / "chat_template.json").write_text("{}")
+    hub.push(tmp_path / "first")
+    folder, _ = fetch(hub)
+    (folder / "chat_template.json").unlink()
+    again, log = fetch(hub, HF_HUB_OFFLINE="1")
+    assert (again, "lacks its chat_template.json" in log) == (folder, True)
+    assert (fetch(hub, f"{REPOSITORY}@{folder.name}")[0] / "chat_template.json").is_file()
+
+
 def test_a_silent_hub_is_an_error_if_the_weights_are_not_cached(hub):
     fetch(hub, weights=False)
     hub.is_silent = True

@@ -82,6 +82,13 @@ def test_every_causal_type_has_the_defaults_of_transformers():
         {"language_config": TEXT},
         {"thinker_config": {"text_config": TEXT}, "talker_config": {"vocab_size": 7}},
         {"llm_config": {"model_type": "llama", "vocab_size": 301}, "max_position_embeddings": 900},
+        {"model_type": "llama", "vocab_size": 301, "seq_length": 900},
+        {
+            "vocab_size": 301,
+            "max_position_embeddings": 900,
+            "original_max_position_embeddings": 100,
+            "rope_scaling": {"type": "yarn", "factor": 9},
+        },
         {"padded_vocab_size": 301, "seq_length": 900},
         {"vocab_size": 301, "max_sequence_length": 900},
         {"vocab_size": 301, "max_position_embeddings": None, "model_max_length": 900},

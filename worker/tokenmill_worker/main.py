@@ -15,7 +15,7 @@ from tokenmill.logs import configure_logging
 from tokenmill.settings import WorkerSettings
 from tokenmill.tracing import Tracer
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.loading.refusals import check_has_weights, check_runnable
+from tokenmill_worker.loading.refusals import check_has_weights, check_quantizable, check_runnable
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.report import Reporter
 from tokenmill_worker.serving.service import WorkerService
@@ -100,6 +100,7 @@ def _run_built_in(
     card = open_model(model, max_model_len=settings.max_model_len)
     if load is None:
         check_runnable(card, trust_remote_code=settings.trust_remote_code)
+        check_quantizable(card, settings.quantize)
 
     # These import torch, which an attached worker does not have.
     from tokenmill_worker.engine.build import build_engine, choose_device

@@ -41,6 +41,7 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
                 max_model_len=settings.max_model_len,
                 is_built_in=is_built_in,
                 trust_remote_code=settings.trust_remote_code,
+                quantize=settings.quantize,
             )
             for model in settings.model
         ]

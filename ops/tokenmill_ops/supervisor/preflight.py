@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import (
 from tokenmill.catalog import fetch_weights, open_model, pin_model, split_model
 from tokenmill.errors import StartupError
 from tokenmill.settings import SubmitterSettings
-from tokenmill_worker.loading.refusals import check_has_weights, check_runnable
+from tokenmill_worker.loading.refusals import check_has_weights, check_quantizable, check_runnable
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +60,14 @@ def check_model(
     max_model_len: int | None = None,
     is_built_in: bool = False,
     trust_remote_code: bool = False,
+    quantize: str | None = None,
 ) -> bool:
     """Reads everything but the weights. Returns whether the model has a chat template."""
     with _no_progress_bars():  # these files are small
         card = open_model(model, max_model_len=max_model_len)
     if is_built_in:
         check_runnable(card, trust_remote_code=trust_remote_code)
+        check_quantizable(card, quantize)
     return bool(card.tokenizer_config.get("chat_template"))
 
 

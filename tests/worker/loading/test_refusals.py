@@ -64,7 +64,8 @@ def test_an_unknown_type_passes_if_trusted_code_or_another_release_may_know_it(
     tmp_path, monkeypatch
 ):
     check(tmp_path, OWN_CODE, trust_remote_code=True)
-    with pytest.raises(StartupError, match="recurrent"):
-        check(tmp_path, OWN_CODE | {"layer_types": ["mamba"]}, trust_remote_code=True)
+    for hybrid in ({"layer_types": ["mamba"]}, {"model_type": "nemotron_h"}):
+        with pytest.raises(StartupError, match="recurrent"):
+            check(tmp_path, OWN_CODE | hybrid, trust_remote_code=True)
     monkeypatch.setattr(refusals, "version", lambda _: "99.0")
     check(tmp_path, HOME)

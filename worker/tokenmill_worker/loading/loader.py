@@ -14,6 +14,7 @@ from tokenmill_worker.kernels.interface import Geometry, Kernels
 from tokenmill_worker.kernels.reference.forward import TorchKernels
 from tokenmill_worker.loading import capacity
 from tokenmill_worker.loading.gpu import GpuLoader, Limits, compute_dtype
+from tokenmill_worker.loading.refusals import check_quantizable
 from tokenmill_worker.model.architecture import Architecture, read_architecture, why_not_native
 from tokenmill_worker.model.checkpoint import Checkpoint
 from tokenmill_worker.model.interface import Model
@@ -49,7 +50,7 @@ def load_model(
 ) -> Model:
     """Loads the weights and makes the KV cache, or raises StartupError with the reason."""
     reason = why_not_native(card.config)
-    _check_request(card, device, quantize, reason)
+    _check_request(card, device, quantize)
     if reason is None and device == "cuda":
         reason = _why_not_on_this_gpu(read_architecture(card.config))
     if threads is not None:
@@ -123,13 +124,12 @@ def _why_not_on_this_gpu(architecture: Architecture) -> str | None:
     return None
 
 
-def _check_request(card: ModelCard, device: str, quantize: str | None, reason: str | None) -> None:
+def _check_request(card: ModelCard, device: str, quantize: str | None) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device cuda was given, but torch finds no CUDA device")
     if quantize and device != "cpu":
         raise StartupError(f"--quantize {quantize} is for CPUs only")
-    if quantize and reason is not None:
-        raise StartupError(f"--quantize {quantize} cannot be applied to {card.name!r}: {reason}")
+    check_quantizable(card, quantize)
 
 
 def _choose_cpu_kernels(

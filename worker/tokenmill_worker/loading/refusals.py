@@ -1,4 +1,4 @@
-"""Refuses, from config.json alone, what the built-in engine cannot run. It imports no torch."""
+"""Refuses, from config.json alone, what the built-in engine cannot run. It needs no torch."""
 
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -42,6 +42,15 @@ def check_runnable(card: ModelCard, *, trust_remote_code: bool) -> None:
     )
     if reason:
         raise refusal(card.name, reason)
+
+
+def check_quantizable(card: ModelCard, quantize: str | None) -> None:
+    if quantize:
+        from tokenmill_worker.model.architecture import why_not_native  # this one imports torch
+
+        if reason := why_not_native(card.config):
+            message = f"--quantize {quantize} cannot be applied to {card.name!r}: {reason}"
+            raise StartupError(message)
 
 
 def check_has_weights(name: str, folder: Path) -> None:
@@ -93,9 +102,10 @@ def _why_not_causal(card: ModelCard, trust_remote_code: bool) -> str | None:
 def _kind(config: dict[str, Any], text: dict[str, Any], has_own_code: bool) -> Kind:
     """What the config states, or else what is usual for its type."""
     outer, inner = (
-        known.kind if (known := model_type_of(each)) and not has_own_code else "causal"
-        for each in (config, text)
+        known.kind if (known := model_type_of(each)) else "causal" for each in (config, text)
     )
+    if has_own_code:  # which may make a decoder of any type, but keeps the type's layers
+        outer = "causal"
     if config.get("is_encoder_decoder", outer == "encoder-decoder"):
         return "encoder-decoder"
     if outer == "encoder" and not (text.get("is_decoder") or text.get("causal")):
