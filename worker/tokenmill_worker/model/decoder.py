@@ -31,11 +31,14 @@ class Decoder(Generic[Matrix, Vector]):
     embedding_scale: float = 1.0
 
     def logits(self, caches: Sequence[Cache], step: Step[Matrix, Vector, Cache, Rows]) -> Rows:
-        update, residual = step.embed(self.embedding, self.embedding_scale), None
+        # A kernel set written for release 1 takes no scale or rope, and runs the models without.
+        scale = (self.embedding_scale,) if self.embedding_scale != 1 else ()
+        update, residual = step.embed(self.embedding, *scale), None
         for layer, cache in zip(self.layers, caches, strict=True):
             normed, residual = step.add_norm(update, residual, layer.attention_norm)
             qkv = step.linear(normed, layer.qkv)
-            queries = step.rotate_and_cache(qkv, cache, layer.qk_norms, layer.rope)
+            rope = (layer.rope,) if layer.rope else ()
+            queries = step.rotate_and_cache(qkv, cache, layer.qk_norms, *rope)
             attended = step.attend(queries, cache, layer.window)
             if layer is self.layers[-1]:
                 # Every key and value is cached now, so the other tokens have done their part.
