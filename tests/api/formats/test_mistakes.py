@@ -72,3 +72,10 @@ def test_an_argument_has_its_type_wherever_the_schema_states_it(parameters):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     reply = FORMATS["qwen3_coder"].write([Call("f", {"x": "12"})])
     assert read("Qwen3-Coder", reply, tools)[2] == [("f", {"x": "12"})]
+
+
+@pytest.mark.parametrize("kind", ["string", "object", "array"])
+def test_a_nullable_argument_of_any_type_may_be_null(kind):
+    reply = FORMATS["minimax_m3"].write([Call("f", {"x": None})])
+    tools = [tool("f", x={"type": kind, "nullable": True})]
+    assert read("minimax_m3", reply, tools)[2] == [("f", {"x": None})]

@@ -99,7 +99,7 @@ def free_shape(function: Signature, depth: int) -> Members:
     """The arguments that the schema describes, whatever else it says of them."""
     listed: Schema = {}
     others = None
-    divider = _Divider(function.schema)
+    divider = _Divider(function.schema, reads_nullable=True)
     for part in Schemas(function.schema).parts(function.schema):
         if isinstance(part.get("properties"), dict):
             listed = part["properties"] | listed
@@ -110,7 +110,9 @@ def free_shape(function: Signature, depth: int) -> Members:
 
 
 class _Divider:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, *, reads_nullable: bool = False) -> None:
+        """`nullable` is OpenAPI's word. It may type a reply, but a grammar keeps to JSON Schema."""
+        self._reads_nullable = reads_nullable
         self._schemas = Schemas(root)
         self._num_nested = 0
 
@@ -120,7 +122,8 @@ class _Divider:
         shape = self._plain(others[0], depth) if len(others) == 1 else None
         if shape is None:
             return Json(self._schemas, schema)
-        return replace(shape, is_nullable=len(options) > 1)
+        is_marked = self._reads_nullable and bool(others[0].get("nullable"))
+        return replace(shape, is_nullable=is_marked or len(options) > 1)
 
     def _plain(self, schema: Any, depth: int) -> Text | Members | Items | None:
         if not isinstance(schema, dict):
@@ -159,8 +162,6 @@ class _Divider:
 
 
 def _text(schema: Schema) -> Text | None:
-    if schema.get("nullable") is True:  # OpenAPI's word, which types a reply but holds no grammar
-        return None
     keywords = keywords_of(schema) - {"type"}
     if keywords in ({"enum"}, {"const"}):
         choices = schema["enum"] if "enum" in schema else [schema["const"]]
