@@ -182,3 +182,11 @@ def answer_to(rig, reply, reason="stop"):
 def calls_in(choice):
     calls = choice["message"].get("tool_calls", [])
     return decoded(tuple(call["function"].values()) for call in calls)
+
+
+def read_reply(name, reply, **fields):
+    """Its thought, text and calls, which must be the same whole as character by character."""
+    rig = ask(case_for(name), **thinking(False) | fields)
+    thought, text, calls = parse(rig, reply)
+    assert parse(rig, [reply]) == (thought, text, calls)
+    return thought, text, decoded(calls)

@@ -1,8 +1,10 @@
 """Tags that real models drop or misplace."""
 
+from functools import partial
+
 import pytest
 
-from tests.api.formats.rig import ask, case_for, decoded, parse, thinking, tool
+from tests.api.formats.rig import case_for, read_reply, thinking, tool
 from tokenmill_api.parsing.formats.registry import FORMATS
 from tokenmill_api.parsing.markup.parts import Call
 
@@ -11,11 +13,7 @@ TOOLS = [tool("write", text=STRING, path=STRING)]
 WRITTEN = ("write", {"text": "x=1", "path": "a.py"})
 
 
-def read(name, reply, tools=TOOLS, *, thinks=False):
-    rig = ask(case_for(name), tools=tools, **thinking(thinks))
-    thought, text, calls = parse(rig, reply)
-    assert parse(rig, [reply]) == (thought, text, calls)
-    return thought, text, decoded(calls)
+read = partial(read_reply, tools=TOOLS)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "GLM-4.7-Flash", "minimax_m2", "gemma4"])
@@ -26,9 +24,13 @@ def test_calls_in_a_thought_count_only_if_the_reply_ends_with_them(name):
     for thought in ("Hm", f"Or {draft}? No."):
         for ending in ("", f"\n{closer}\n"):
             reply = f"{opener}{thought}\n{call}{ending}"
-            assert read(name, reply, thinks=True) == (thought, "", [WRITTEN] * 2)
-    assert read(name, f"{opener}Or {draft}{closer}No.", thinks=True) == (f"Or {draft}", "No.", [])
-    assert read(name, f"{opener}Or {draft} or", thinks=True) == (f"Or {draft} or", "", [])
+            assert read(name, reply, **thinking(True)) == (thought, "", [WRITTEN] * 2)
+    assert read(name, f"{opener}Or {draft}{closer}No.", **thinking(True)) == (
+        f"Or {draft}",
+        "No.",
+        [],
+    )
+    assert read(name, f"{opener}Or {draft} or", **thinking(True)) == (f"Or {draft} or", "", [])
 
 
 @pytest.mark.parametrize(
@@ -71,11 +73,11 @@ def test_a_lone_closer_and_a_second_thought_stay_out_of_the_answer(name, reply, 
 def test_an_argument_has_its_type_wherever_the_schema_states_it(parameters):
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     reply = FORMATS["qwen3_coder"].write([Call("f", {"x": "12"})])
-    assert read("Qwen3-Coder", reply, tools)[2] == [("f", {"x": "12"})]
+    assert read("Qwen3-Coder", reply, tools=tools)[2] == [("f", {"x": "12"})]
 
 
 @pytest.mark.parametrize("kind", ["string", "object", "array"])
 def test_a_nullable_argument_of_any_type_may_be_null(kind):
     reply = FORMATS["minimax_m3"].write([Call("f", {"x": None})])
     tools = [tool("f", x={"type": kind, "nullable": True})]
-    assert read("minimax_m3", reply, tools)[2] == [("f", {"x": None})]
+    assert read("minimax_m3", reply, tools=tools)[2] == [("f", {"x": None})]

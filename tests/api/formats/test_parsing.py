@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 
@@ -10,10 +11,9 @@ from tests.api.formats.rig import (
     ONE_OF_EACH,
     answer_to,
     ask,
-    case_for,
-    decoded,
     model_with,
     parse,
+    read_reply,
     thinking,
     tool,
 )
@@ -27,11 +27,7 @@ OSLO = [("get", {"city": "Oslo"})]
 NEXT = "<|end|><|start|>assistant"
 
 
-def read(name, reply, tools=TOOLS, **fields):
-    rig = ask(case_for(name), tools=tools, **thinking(False) | fields)
-    thought, text, calls = parse(rig, reply)
-    assert parse(rig, [reply]) == (thought, text, calls)
-    return thought, text, decoded(calls)
+read = partial(read_reply, tools=TOOLS)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +102,7 @@ def test_a_call_may_be_spelled_in_other_ways(name, reply, thought, text):
 def test_bare_text_gets_the_type_that_its_schema_asks_for(schema, text, value):
     reply = f"<tool_call>\n<function=f>\n<parameter=value>\n{text}\n</parameter>\n</function>"
     [(_, arguments)] = read(
-        "qwen3_coder", reply, [tool("f", value=schema, other={"type": "string"})]
+        "qwen3_coder", reply, tools=[tool("f", value=schema, other={"type": "string"})]
     )[2]
     assert json.dumps(arguments) == json.dumps({"value": value})
 

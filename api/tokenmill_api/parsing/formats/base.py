@@ -64,9 +64,10 @@ class Format:
         if not syntax.calls:
             return ThoughtThenAnswer(thought, None)
         new_reader = partial(CallReader, syntax.calls, self._read_body)
-        in_thought = ThoughtCalls(syntax.calls.format.openers, new_reader)
-        is_sought = syntax.is_lenient and not syntax.calls.is_held
-        return ThoughtThenAnswer(thought, new_reader(), in_thought if is_sought else None)
+        in_thought = None
+        if syntax.is_lenient and not syntax.calls.is_held:
+            in_thought = ThoughtCalls(syntax.calls.format.openers, new_reader)
+        return ThoughtThenAnswer(thought, new_reader(), in_thought)
 
     def markers(self, *, with_calls: bool) -> tuple[str, ...]:
         """The text that its reader looks for, apart from the tags of a thought."""
@@ -97,12 +98,13 @@ class Format:
             return answer
         text = lark.text_without(tags.closer)
         thought = lark.between("", text, tags.closer, may_be_empty=True)
-        is_text = not demand.is_required and demand.schema is None  # which takes breaks itself
+        # Free text takes line breaks itself.
+        breaks = _BREAKS if demand.is_required or demand.schema is not None else ""
         if demand.is_thought_open:
-            return f"{thought} {_BREAKS * (not is_text)} {answer}"
+            return f"{thought} {breaks} {answer}"
         thought = f"{_BREAKS * self.has_leading_break} {lark.literal(tags.opener)} {thought}"
         thought += f" | {lark.literal(tags.closer)}" * self.has_lone_closer
-        return f"(({thought}) {_BREAKS * (not is_text)})? {answer}"
+        return f"(({thought}) {breaks})? {answer}"
 
     def _thought_reader(self, syntax: Syntax) -> ReasoningReader:
         is_open = syntax.reasoning == "open"

@@ -121,10 +121,10 @@ class ElementArguments(Part):
         )
 
     def _anything(self, lark: Lark, key: str) -> str:
-        opener, closer = lark.literal(f"{self.prefix}<"), lark.literal(f"{self.prefix}</")
+        closer = lark.literal(f"{self.prefix}</")
         element = text = self._element(lark, key, Text())
         for _ in range(_DEPTH):
-            element = lark.rule(f'{text} | {opener} {key} ">" {element}+ {closer} {key} ">"')
+            element = lark.either([text, self._in_tags(lark, key, f"{element}+ {closer}")])
         return element
 
     def _element(self, lark: Lark, key: str, shape: Shape) -> str:
@@ -135,7 +135,11 @@ class ElementArguments(Part):
             value = lark.between("", text, closer, may_be_empty=shape.may_be_empty)
         else:
             value = f"{self._content(lark, shape)} {lark.literal(closer)}"
-        return lark.rule(f'{lark.literal(f"{self.prefix}<")} {key} ">" {value} {key} ">"')
+        return lark.rule(self._in_tags(lark, key, value))
+
+    def _in_tags(self, lark: Lark, key: str, value: str) -> str:
+        """`value` ends with the start of the closing tag."""
+        return f'{lark.literal(f"{self.prefix}<")} {key} ">" {value} {key} ">"'
 
     def _content(self, lark: Lark, shape: Members | Items | Json) -> str:
         if isinstance(shape, Json):

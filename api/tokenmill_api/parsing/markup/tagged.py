@@ -89,7 +89,7 @@ class TaggedArguments(Part):
         return {key: kinds_of(each, function) for key, each in children(shape_of(function, 0))}
 
     @property
-    def _next(self) -> tuple[str, ...]:
+    def _next(self) -> tuple[str, str]:
         return self.key_opener.strip(), self.end.strip()
 
     def _read_opener(self, scanner: Scanner, kinds: Sequence[str]) -> Reading[Sequence[str]]:
@@ -124,8 +124,10 @@ class TaggedArguments(Part):
         keys, and before the end of the call.
         """
         closers = (self.padding + self.value_closer, self.value_closer)
-        followers = dict.fromkeys(closers, self._next)
-        if unused is not None:
+        followers: dict[str, tuple[str, ...]]
+        if unused is None:
+            followers = dict.fromkeys(closers, self._next)
+        else:
             followers = dict.fromkeys(closers, (*self._next, self.outer_closer))
             followers |= {self.key_opener: (*unused,), self.end.rstrip(): (self.outer_closer,)}
         while True:
