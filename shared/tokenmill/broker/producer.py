@@ -69,6 +69,8 @@ class Terms:
     max_attempts: int = 3
     deadline_seconds: float = 3600
     retention_seconds: float = 3600
+    ended_record: Job | None = None
+    """Takes the record's place once the job has ended, and so needs no worker any more."""
 
 
 class JobState(msgspec.Struct, frozen=True, kw_only=True):
@@ -233,6 +235,8 @@ class Producer:
             "idempotency_key": terms.idempotency_key,
             "listed": terms.listed,
             **_announcing(terms.announced_as),
+            "ended_record": terms.ended_record is not None
+            and msgspec.json.encode(terms.ended_record).decode(),
             "max_queued": terms.max_queued,
             "max_attempts": terms.max_attempts,
             "deadline_ms": math.ceil(terms.deadline_seconds * 1000),

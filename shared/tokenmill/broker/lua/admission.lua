@@ -40,6 +40,9 @@ local function admit(terms, record, view)
   if terms.announcement then
     redis.call('HSET', key('job', id), 'announcement', cjson.encode(terms.announcement))
   end
+  if terms.ended_record then
+    redis.call('HSET', key('job', id), 'ended_record', terms.ended_record)
+  end
   if terms.listed then redis.call('ZADD', key('listing', terms.tenant), 0, id) end
   join_line(id)
   return {'created', 0}

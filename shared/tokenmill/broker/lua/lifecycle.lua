@@ -56,13 +56,14 @@ end
 local function end_job(id, status, code, message, is_cut_short)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms', 'announced_as', 'announcement', 'worker')
+    'retention_ms', 'announced_as', 'announcement', 'worker', 'ended_record')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
   redis.call('XDEL', key('queue', job.lane), job.entry)
   redis.call('SREM', key('unfinished', job.tenant), id)
-  redis.call('HDEL', key('job', id), 'lease')
+  redis.call('HDEL', key('job', id), 'lease', 'ended_record')
+  if job.ended_record then redis.call('HSET', key('job', id), 'record', job.ended_record) end
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
   if status == 'completed' then tell_faulty_workers(job) end
