@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from redis.exceptions import RedisError
 
+from tokenmill.broker.requirements import check_primary
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import StartupError
 from tokenmill.findings import Finding as Finding
@@ -64,9 +65,13 @@ async def _examine_store(url: str) -> list[Finding]:
     """A store that is away is only a warning: `tokenmill serve` brings its own."""
     async with Store(url) as store:
         try:
+            for primary in await store.primaries():
+                await check_primary(primary, store.public_url)
             unsafe = await store.unsafe_settings()
         except (StoreUnavailable, RedisError) as error:
             return [Finding("store", "warning", f"cannot reach {store.public_url}: {error}")]
+        except StartupError as error:
+            return [Finding("store", "FAILED", str(error))]
     warnings = [Finding("store", "warning", f"{store.public_url} {each}") for each in unsafe]
     return warnings or [Finding("store", "ok", f"{store.public_url} has no unsafe setting")]
 

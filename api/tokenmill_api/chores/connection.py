@@ -4,7 +4,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from redis import Redis, RedisError, Sentinel
+from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.exceptions import MasterDownError, NoPermissionError, ReadOnlyError
+from redis.retry import Retry
 
 from tokenmill.broker.address import public_url, sentinel_group
 from tokenmill.errors import StartupError
@@ -16,10 +19,17 @@ _MAX_CONNECTIONS = 10_000
 
 
 def connect(url: str) -> Redis:
-    """Raises StartupError unless the store answers."""
+    """Raises StartupError unless the store answers, and lets rq use its keys."""
     try:
         connection = _create(url)
         is_cluster = connection.info("cluster").get("cluster_enabled")
+        if not is_cluster:
+            connection.exists("rq:queues")
+    except NoPermissionError as error:
+        raise StartupError(
+            f"Redis at {public_url(url)} refuses rq, whose user needs the ACL rules "
+            f"~rq:* and +info: {error}"
+        ) from error
     except (ValueError, TypeError):
         # The parser's own message may quote part of a password.
         raise StartupError(f"--chores-redis-url {public_url(url)} is not valid") from None
@@ -42,7 +52,9 @@ def _create(url: str) -> Redis:
         raise _no_cluster()
     if topology == "sentinel":
         return _through_sentinel(url, scheme, options)
-    return Redis.from_url(url, **options)
+    # These close the connection, so that the next one finds the primary now behind the address.
+    demotions = [ReadOnlyError, MasterDownError]
+    return Redis.from_url(url, retry=Retry(NoBackoff(), 0), retry_on_error=demotions, **options)
 
 
 def _through_sentinel(url: str, scheme: str, options: dict[str, Any]) -> Redis:

@@ -27,8 +27,8 @@ async def health() -> Response:
 
 @router.get("/ready")
 async def ready(request: Request) -> Response:
-    """200 while the store answers. Jobs are accepted with no worker, since they bring one."""
-    await front_end(request).store.command("PING")
+    """200 while the store takes writes, or is only full. No worker is needed: jobs bring one."""
+    await front_end(request).store.check_writable()
     return json_response({"status": "ready"})
 
 

@@ -1,17 +1,15 @@
 """The connection to Redis: scripts, commands, and one exception for every way of being away."""
 
 import asyncio
-import hashlib
 import logging
 import math
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
-from importlib.resources import files
+from functools import partial
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from redis import exceptions
 from redis.asyncio import RedisCluster
@@ -19,62 +17,24 @@ from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.sentinel import SentinelConnectionPool
 
 from tokenmill.broker.address import MAX_CONNECTIONS, create_client, public_url
+from tokenmill.broker.errors import AWAY, is_from_former_primary, is_outage
+from tokenmill.broker.errors import StoreFull as StoreFull
+from tokenmill.broker.errors import StoreUnavailable as StoreUnavailable
 from tokenmill.broker.keys import pool_prefix
-from tokenmill.compat import OLD_SCRIPTS
+from tokenmill.broker.primaries import Primary, probe_key, probe_keys, read_run_id
+from tokenmill.broker.requirements import check_primary, unsafe_settings_of
+from tokenmill.broker.scripts import Script as Script
+from tokenmill.broker.scripts import load_script as load_script
 from tokenmill.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_BROKER = "tokenmill.broker"
-_OLDEST_VERSION = 7
 _SETTLING_SECONDS = 3.0
 _TURN_SECONDS = 20
 _REPLY_SECONDS = 5
 _SLOT_MAP_SECONDS = 1
-_AWAY = (
-    exceptions.ConnectionError,
-    exceptions.TimeoutError,
-    exceptions.ReadOnlyError,
-    exceptions.ClusterError,
-    exceptions.RedisClusterException,
-    exceptions.AskError,
-    exceptions.TryAgainError,
-    OSError,
-)
-_AWAY_REPLIES = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN", "UNBLOCKED")
 # redis-py names a sentinel that it cannot use by listing every option of its client.
 _CLIENT_REPR = re.compile(r"<redis\..*?host=([^,]+),port=(\d+).*?\)>\)>\)>")
-
-
-class StoreUnavailable(Exception):
-    """The store did not answer. The command may or may not have run."""
-
-
-class StoreFull(Exception):
-    """The store is at its memory limit, and the command did not run."""
-
-
-@dataclass(frozen=True, slots=True)
-class Script:
-    source: str
-    digest: str
-
-
-@cache
-def load_script(name: str, package: str = _BROKER) -> Script:
-    """A file of the package's lua/, with each `-- include <name>` line replaced by that file.
-
-    A script that its package lacks is taken from the broker's own folder.
-    """
-    package = OLD_SCRIPTS.get(name, package) if package == _BROKER else package
-    path = files(package) / "lua" / f"{name}.lua"
-    if package != _BROKER and not path.is_file():
-        return load_script(name)
-    source = "\n".join(
-        load_script(line.split()[-1], package).source if line.startswith("-- include ") else line
-        for line in path.read_text().splitlines()
-    )
-    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
 
 
 class Store:
@@ -91,12 +51,13 @@ class Store:
         self._last_failure = -math.inf
         self._away = False
         self._has_answered = False
+        self._run_ids: WeakKeyDictionary[AbstractConnection, str | None] = WeakKeyDictionary()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with suppress(*_AWAY):
+        with suppress(*AWAY):
             await self._client.aclose()
             if pool := self._sentinel_pool():
                 for sentinel in pool.sentinel_manager.sentinels:
@@ -115,6 +76,10 @@ class Store:
                     return await self._execute(*words, **options)
             except TimeoutError:
                 await self._read_slot_map()
+                raise
+            except exceptions.ResponseError as error:
+                if is_from_former_primary(error):
+                    await self._reconnect()
                 raise
 
     async def _execute(self, *words: Any, **options: Any) -> Any:
@@ -138,19 +103,27 @@ class Store:
             return
         self._num_connections = needed
         if has_spares:
-            self._may_send.clear()
-            try:
-                await self._close_idle_connections()
-            finally:
-                self._may_send.set()
+            await self._close_idle_connections()
 
     async def _close_idle_connections(self) -> None:
-        with suppress(*_AWAY):
-            if isinstance(self._client, RedisCluster):
-                for node in self._client.get_nodes():
-                    await node.disconnect_free_connections()
-            else:
-                await self._client.connection_pool.disconnect(inuse_connections=False)
+        if not self._may_send.is_set():  # another task is closing them
+            return
+        self._may_send.clear()
+        try:
+            with suppress(*AWAY):
+                if isinstance(self._client, RedisCluster):
+                    for node in self._client.get_nodes():
+                        await node.disconnect_free_connections()
+                else:
+                    await self._client.connection_pool.disconnect(inuse_connections=False)
+        finally:
+            self._may_send.set()
+
+    async def _reconnect(self) -> None:
+        """The address may lead elsewhere now, and a former primary keeps its connections open."""
+        if not isinstance(self._client, RedisCluster):  # whose nodes redirect their clients
+            await self._client.connection_pool.update_active_connections_for_reconnect()
+            await self._close_idle_connections()
 
     async def run(self, name: str | Script, pool: str, *arguments: Any) -> Any:
         """Runs a script on the keys of one pool. The broker's own scripts go by their names."""
@@ -175,6 +148,7 @@ class Store:
             async with asyncio.timeout(_REPLY_SECONDS):
                 connection: AbstractConnection = await self._make_connection(key)
                 await connection.connect()
+                self._run_ids[connection] = await read_run_id(connection)
         return connection
 
     async def _make_connection(self, key: str) -> Any:
@@ -190,12 +164,18 @@ class Store:
         Asking the sentinels also turns this store's commands away from a former primary, which
         goes on taking writes that will be lost until a sentinel tells it to stop.
         """
-        with suppress(*_AWAY):
+        with suppress(*AWAY, exceptions.ResponseError):
             if isinstance(self._client, RedisCluster):
                 node: Any = self._client.get_node_from_key(key)
                 return (node.host, node.port) != (connection.host, connection.port)
             if pool := self._sentinel_pool():
                 return bool(await pool.get_master_address() != (connection.host, connection.port))
+            async with asyncio.timeout(_REPLY_SECONDS), self._turns:
+                run_id = (await self._execute("INFO", "server")).get("run_id")
+            # redis-py makes a number of an id that happens to look like one.
+            if isinstance(run_id, str) and run_id != self._run_ids.get(connection, run_id):
+                await self._reconnect()  # either side may be the one that was left behind
+                return True
         return False
 
     def _sentinel_pool(self) -> SentinelConnectionPool | None:
@@ -205,51 +185,56 @@ class Store:
     async def _read_slot_map(self) -> None:
         """redis-py does so after its own errors. It never hears that a node has gone silent."""
         if isinstance(self._client, RedisCluster):
-            with suppress(*_AWAY):
+            with suppress(*AWAY):
                 async with asyncio.timeout(_SLOT_MAP_SECONDS):
                     await self._client.nodes_manager.initialize()
+
+    async def primaries(self) -> list[Primary]:
+        """Each primary of a cluster, or the only one."""
+        if not isinstance(self._client, RedisCluster):
+            return [Primary(None, probe_key(0), self.command, self.connect)]
+        with self._watch():
+            async with asyncio.timeout(_REPLY_SECONDS):
+                await self._client.initialize()
+        return [
+            Primary(node.name, key, partial(self.command, target_nodes=node), self.connect)
+            for node, key in probe_keys(self._client)
+        ]
+
+    async def check_writable(self) -> None:
+        """Raises StoreUnavailable unless a primary takes writes. A full one counts.
+
+        One is enough, since a cluster that has lost a node may still serve the other nodes' pools.
+        """
+        failure = StoreUnavailable("the cluster has no primary")
+        probes = [asyncio.create_task(each.check_writable()) for each in await self.primaries()]
+        try:
+            for probe in asyncio.as_completed(probes):
+                try:
+                    return await probe
+                except StoreUnavailable as error:
+                    failure = error
+        finally:
+            for probe in probes:
+                probe.cancel()
+            await asyncio.gather(*probes, return_exceptions=True)
+        raise failure
 
     async def check(self) -> None:
         """Refuses a store that cannot be used, and warns of one that may lose accepted work."""
         try:
-            info = await self.command("INFO")
+            for primary in await self.primaries():
+                await check_primary(primary, self.public_url)
+            warnings = await self.unsafe_settings()
         except (StoreUnavailable, exceptions.RedisError) as error:
             raise StartupError(f"cannot reach Redis at {self.public_url}: {error}") from error
-        version = str(info["redis_version"])
-        if int(version.partition(".")[0]) < _OLDEST_VERSION:
-            raise StartupError(
-                f"Redis at {self.public_url} is {version}; tokenmill needs 7 or later"
-            )
-        if info.get("cluster_enabled") and not isinstance(self._client, RedisCluster):
-            raise StartupError(f"Redis at {self.public_url} is a cluster: use redis+cluster://")
-        if info.get("redis_mode", info.get("server_mode")) == "sentinel":
-            raise StartupError(f"Redis at {self.public_url} is a sentinel: use redis+sentinel://")
-        for warning in await self.unsafe_settings():
+        for warning in warnings:
             logger.warning("Redis at %s %s", self.public_url, warning)
 
     async def unsafe_settings(self) -> list[str]:
         """The ways in which the store, as it is set up, can lose accepted work."""
-        if not isinstance(self._client, RedisCluster):
-            return await self._unsafe_settings_of()
-        with self._watch():
-            await self._client.initialize()
-        nodes = self._client.get_primaries()
-        found = [await self._unsafe_settings_of(target_nodes=node) for node in nodes]
+        found = [await unsafe_settings_of(primary) for primary in await self.primaries()]
         return sorted(set().union(*found))
-
-    async def _unsafe_settings_of(self, **target: Any) -> list[str]:
-        info = await self.command("INFO", **target)
-        found = []
-        if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
-            found.append(f"may evict jobs (maxmemory-policy {policy}): set it to noeviction")
-        if not info.get("aof_enabled"):
-            found.append("has no persistence for recent jobs: set appendonly yes")
-            return found
-        with suppress(exceptions.ResponseError):  # hosted stores often hide CONFIG
-            config = await self.command("CONFIG GET", "appendfsync", **target)
-            if (fsync := config.get("appendfsync", "always")) != "always":
-                found.append(f"may lose its last writes (appendfsync {fsync}): set it to always")
-        return found
 
     @contextmanager
     def _watch(self) -> Iterator[None]:
@@ -257,8 +242,8 @@ class Store:
             yield
         except exceptions.OutOfMemoryError as error:
             raise StoreFull(str(error)) from error
-        except (*_AWAY, exceptions.ResponseError) as error:
-            if not isinstance(error, _AWAY) and not str(error).startswith(_AWAY_REPLIES):
+        except (*AWAY, exceptions.ResponseError) as error:
+            if not is_outage(error):
                 raise
             cause = _CLIENT_REPR.sub(r"\1:\2", str(error)) or "no reply in time"
             if self._has_answered and not self._away:
