@@ -16,7 +16,7 @@ from tokenmill_api.batches.scratch import Result
 from tokenmill_api.dialects.base import Body
 from tokenmill_api.dialects.endings import ending_error
 from tokenmill_api.dialects.registry import DIALECTS
-from tokenmill_api.jobs.history import recall
+from tokenmill_api.jobs.history import History, recall
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.replies import Reply
 from tokenmill_api.jobs.submit import Submission, make_job
@@ -59,14 +59,16 @@ class RowReader:
         submission = Submission(url=batch.endpoint, body=body, tenant=batch.tenant, lane=Lane.BATCH)
         try:
             job_id = job_id_for(batch, row, pool.id)
-            return make_job(job_id, pool, submission, request, history, is_strict=self._is_strict)
+            return make_job(
+                job_id, pool, submission, request, history.items, is_strict=self._is_strict
+            )
         except Exception as error:
             return _refused(batch, row, error)
 
-    def _recall(self, request: Body, tenant: str) -> tuple[Body, list[dict[str, Any]]]:
+    def _recall(self, request: Body, tenant: str) -> tuple[Body, History]:
         delivery = request.delivery()
         if delivery.continues is None and not delivery.refers_to:  # spares a trip to the loop
-            return request, []
+            return request, History()
         loading = recall(self._pools, request, tenant)
         return asyncio.run_coroutine_threadsafe(loading, self._loop).result()
 

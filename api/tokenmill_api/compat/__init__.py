@@ -49,6 +49,8 @@ OLD_NAMES = {
     "endpoints": "dialects.registry",
     "errors": "http.errors",
     "history": "jobs.history",
+    "history:find_response": "compat.history:find_response",
+    "history:load_history": "compat.history:load_history",
     "idempotency": "jobs.idempotency",
     "metrics": "telemetry.metrics",
     "observe": "telemetry.observe",

@@ -15,7 +15,7 @@ from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1
 """A view is stamped with the oldest version that can express it."""
-NEWEST_VIEW_VERSION = 3
+NEWEST_VIEW_VERSION = 4
 
 encode = msgspec.json.encode
 
@@ -31,6 +31,8 @@ class ReplyView(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     include_reasoning: bool = True
     ignored: tuple[str, ...] = ()
     """The parts of the request that had no effect."""
+    num_prompt_tokens: int = 0
+    """For a job whose record loses its prompts when it ends."""
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
@@ -65,7 +67,7 @@ class Renderer(ABC):
         self._tokenizer = tokenizer
         self._makes_frames = streaming is not False
         self._keeps_body = streaming is not True
-        self._num_prompt_tokens = sum(map(len, job.prompts))
+        self._num_prompt_tokens = self._view.num_prompt_tokens or sum(map(len, job.prompts))
         self._num_cached_tokens = 0
         self._num_output_tokens = 0
         self._system_fingerprint: dict[str, str] = {}

@@ -1,9 +1,11 @@
 """The one way from a request's body to a queued job."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,7 +20,9 @@ from tokenmill.jobs import Announcement, Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Body, Counting
 from tokenmill_api.dialects.generation import Delivery
 from tokenmill_api.dialects.registry import DIALECTS
-from tokenmill_api.jobs.history import recall
+from tokenmill_api.dialects.responses import Place, compact, place_of
+from tokenmill_api.jobs.conversations import Conversations, Hold
+from tokenmill_api.jobs.history import History, previous_not_found, recall
 from tokenmill_api.jobs.idempotency import digest_of, refusing_reuse, stored_key
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.quotas import Quotas
@@ -64,6 +68,7 @@ class Submitter:
     def __init__(self, store: Store, pools: Pools, policy: Policy) -> None:
         self._store = store
         self._pools = pools
+        self._conversations = Conversations(store)
         self.policy = policy
         self._threads = ThreadPoolExecutor(_PREPARING_THREADS, thread_name_prefix="prepare")
 
@@ -71,9 +76,10 @@ class Submitter:
         """Nothing is queued unless the whole request is valid."""
         request = await self._in_thread(DIALECTS[submission.url].parse, submission.body)
         if submission.idempotency_key is None:
-            reply = await self._prepare(submission, request)
+            reply, history = await self._prepare(submission, request)
+            terms = self._terms(submission, request, reply)
             with reply.pool.abandoning_in_outage(reply.job.id):
-                return request, await self._enqueue(reply, self._terms(submission, request, reply))
+                return request, await self._store_job(reply, terms, history)
         key = stored_key(submission.tenant, submission.idempotency_key)
         with refusing_reuse():
             return request, await self._submit_once(submission, request, key)
@@ -84,7 +90,7 @@ class Submitter:
         """Those of the prompt, and the names of what had no effect on it."""
         request = await self._in_thread(counting.request_type.parse, submission.body)
         pool, request, history = await self._look_up(submission, request)
-        num_tokens, ignored = await self._in_thread(request.count_tokens, pool.model, history)
+        num_tokens, ignored = await self._in_thread(request.count_tokens, pool.model, history.items)
         if self.policy.is_strict:
             refuse(ignored)
         return num_tokens, names_of(ignored)
@@ -95,13 +101,13 @@ class Submitter:
         pool = self._pools.named(request.delivery().model)
         if job_id and (earlier := await Reply.load(pool, job_id)):
             return earlier
-        reply = await self._prepare(submission, request)
+        reply, history = await self._prepare(submission, request)
         terms = self._terms(submission, request, reply, key)
         seconds = terms.deadline_seconds + terms.retention_seconds
         job_id = await reserve_job_id(self._store, key, digest, reply.job.id, seconds)
         job = msgspec.structs.replace(reply.job, id=job_id)
         try:
-            reply = await self._enqueue(Reply(pool, reply.url, job, reply.view), terms)
+            reply = await self._store_job(replace(reply, job=job), terms, history)
         except (RequestError, StoreFull):
             # The key lapses instead of being deleted, in case an equal request is just getting in.
             await keep_key(self._store, key, _REFUSED_KEY_SECONDS)
@@ -111,14 +117,14 @@ class Submitter:
         await keep_key(self._store, key, seconds)
         return reply
 
-    async def _prepare(self, submission: Submission, request: Body) -> Reply:
+    async def _prepare(self, submission: Submission, request: Body) -> tuple[Reply, History]:
         pool, request, history = await self._look_up(submission, request)
         make = partial(make_job, is_strict=self.policy.is_strict)
-        return await self._in_thread(make, new_job_id(pool.id), pool, submission, request, history)
+        job_id = new_job_id(pool.id)
+        reply = await self._in_thread(make, job_id, pool, submission, request, history.items)
+        return reply, history
 
-    async def _look_up(
-        self, submission: Submission, request: Body
-    ) -> tuple[Pool, Body, list[dict[str, Any]]]:
+    async def _look_up(self, submission: Submission, request: Body) -> tuple[Pool, Body, History]:
         pool = self._pools.named(request.delivery().model)
         await pool.look_for_workers()
         return pool, *await recall(self._pools, request, submission.tenant)
@@ -142,6 +148,35 @@ class Submitter:
                 policy.retention_seconds if is_kept else policy.foreground_retention_seconds
             ),
         )
+
+    async def _store_job(self, reply: Reply, terms: Terms, history: History) -> Reply:
+        if not terms.stored:
+            return await self._enqueue(reply, terms)
+        if not history.response_id:
+            return await self._enqueue_compact(reply, terms, None)
+        conversations, turn = self._conversations, await self._in_thread(history.turn_of, reply)
+        # Equal requests share a job's id, so each try names a part of its own.
+        hold = Hold(reply.job.id, Place(history.conversation, secrets.token_hex(8)))
+        try:
+            seconds = terms.deadline_seconds + terms.retention_seconds
+            if not await conversations.hold(hold, turn, seconds):
+                raise previous_not_found(history.response_id)
+            reply = await self._enqueue_compact(reply, terms, hold.place)
+        except (RequestError, StoreFull):
+            with suppress(StoreUnavailable):  # a try whose reply was lost may have got in
+                await conversations.review(hold)
+            raise
+        with suppress(StoreUnavailable):  # the sweep does either, a little later
+            if place_of(reply.view) == hold.place:
+                await conversations.review_after(hold, terms.retention_seconds)
+            else:
+                await conversations.release(hold)
+        return reply
+
+    async def _enqueue_compact(self, reply: Reply, terms: Terms, place: Place | None) -> Reply:
+        view, ended_record = compact(reply.job, reply.view, place)
+        terms = replace(terms, view=view, ended_record=ended_record)
+        return await self._enqueue(replace(reply, view=view), terms)
 
     async def _enqueue(self, reply: Reply, terms: Terms) -> Reply:
         quotas, job = self.policy.quotas, reply.job

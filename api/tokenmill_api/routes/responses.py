@@ -6,10 +6,9 @@ from fastapi import APIRouter, Query, Request, Response
 
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Status
-from tokenmill_api.dialects.responses import input_items
 from tokenmill_api.http.context import front_end, tenant_of
 from tokenmill_api.http.streaming import EventStream, json_response
-from tokenmill_api.jobs.history import find_response
+from tokenmill_api.jobs.history import find_response, forget, load_input
 from tokenmill_api.jobs.replies import Reply
 
 router = APIRouter(prefix="/v1/responses", tags=["responses"])
@@ -49,7 +48,7 @@ async def cancel_response(request: Request, response_id: str) -> Response:
 async def delete_response(request: Request, response_id: str) -> Response:
     """Cancels the response if it is running, and forgets it."""
     reply, _ = await _find(request, response_id)
-    await reply.pool.producer.delete(reply.job.id)
+    await forget(front_end(request).pools, reply)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
@@ -63,7 +62,9 @@ async def list_input_items(
 ) -> Response:
     """The items that the response continues, those of earlier turns included."""
     reply, _ = await _find(request, response_id)
-    items = input_items(reply.job, reply.view)[:: 1 if order == "asc" else -1]
+    if (items := await load_input(front_end(request).pools, reply)) is None:
+        raise _not_found(response_id)
+    items = items[:: 1 if order == "asc" else -1]
     if after is not None:
         ids = [item["id"] for item in items]
         if after not in ids:
@@ -84,6 +85,10 @@ async def list_input_items(
 async def _find(request: Request, response_id: str) -> tuple[Reply, Status]:
     found = await find_response(front_end(request).pools, response_id, tenant_of(request))
     if found is None:
-        message = f"There is no stored response {response_id[:100]!r}."
-        raise RequestError(message, status=404, code="response_not_found")
+        raise _not_found(response_id)
     return found
+
+
+def _not_found(response_id: str) -> RequestError:
+    message = f"There is no stored response {response_id[:100]!r}."
+    return RequestError(message, status=404, code="response_not_found")

@@ -207,7 +207,7 @@ InputItem: TypeAlias = Annotated[
 
 
 def input_items(job: Job, view: bytes) -> list[Item]:
-    """A stored response's whole input, with its history and without its instructions."""
+    """The whole input of a view that has no `place`, with history and without instructions."""
     stored = ResponseView.decode(view)
     items = msgspec.json.decode(stored.input_items or b"[]", type=list[Item])
     taken: set[str | None] = {None, ""}
