@@ -19,6 +19,12 @@ MAX_CHOICES = 4096
 """Prompts times `n`."""
 MAX_REPEATED_VALUES = 2**21
 """What the choices after a prompt's first repeat of it: tokens and logprobs, or characters."""
+MAX_REPLY_TOKENS = 2**22
+"""The choices of a reply, times the tokens that each may have."""
+MAX_REPLY_LOGPROBS = 2**22
+"""One for each scored token of the prompts and choices, and one for each of its alternatives."""
+MAX_PROMPT_LOGPROBS = 2**19
+"""The same for one prompt, whose scores are one write to the store, of about 30 bytes each."""
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_TOOL_GRAMMAR_LENGTH = 2**16

@@ -16,6 +16,7 @@ from tokenmill_api.batches.scratch import Result
 from tokenmill_api.dialects.base import Body
 from tokenmill_api.dialects.endings import ending_error
 from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.dialects.rendering import pack
 from tokenmill_api.jobs.history import History, recall
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.replies import Reply
@@ -93,17 +94,18 @@ def render(
             return _failed(batch, row, ended.job.id, ending_error(ending))
     try:
         tokenizer = pool.model.card.tokenizer
-        fold = DIALECTS[batch.endpoint].renderer(ended.job, ended.view, tokenizer, streaming=False)
-        for event in events:
-            fold.feed(event)
-        body = fold.body(Status.COMPLETED)
+        renderer = DIALECTS[batch.endpoint].renderer(
+            ended.job, ended.view, tokenizer, streaming=False
+        )
+        renderer.fold(events)
+        body = renderer.packed_body(Status.COMPLETED)
         response: dict[str, Any] = {"status_code": 200, "request_id": ended.job.id, "body": body}
-        if fold.ignored:  # a row has no headers
-            response["ignored"] = fold.ignored
-        result = Result(row, True, msgspec.json.encode({"response": response, "error": None}))
+        if renderer.ignored:  # a row has no headers
+            response["ignored"] = renderer.ignored
+        result = Result(row, True, bytes(pack({"response": response, "error": None})))
     except Exception as error:
         return _refused(batch, row, error)
-    usage.update(fold.usage()._asdict())
+    usage.update(renderer.usage()._asdict())
     return result
 
 

@@ -23,4 +23,9 @@ async def find_response(pools: Pools, response_id: str, tenant: str) -> tuple[Re
 
 
 async def load_history(pools: Pools, response_id: str, tenant: str) -> list[dict[str, Any]]:
-    return [*(await history.find_history(pools, response_id, tenant)).items]
+    """Its last output has its logprobs."""
+    items = (await history.find_history(pools, response_id, tenant)).items
+    if (found := await history.find_response(pools, response_id, tenant)) is None:
+        raise history.previous_not_found(response_id)
+    output = (await found[0].so_far(found[1]))["output"]
+    return [*items[: len(items) - len(output)], *output]

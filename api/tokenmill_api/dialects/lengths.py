@@ -1,10 +1,11 @@
-"""Divides a model's context between the prompt and the reply."""
+"""Divides a model's context between the prompt and the reply, and bounds the reply's size."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tokenmill.errors import RequestError
 from tokenmill_api.dialects.generation import Generation
+from tokenmill_api.limits import MAX_PROMPT_LOGPROBS, MAX_REPLY_LOGPROBS, MAX_REPLY_TOKENS
 from tokenmill_api.prompting.conversation import Conversation, write_prompt
 from tokenmill_api.prompting.ignored import Ignored
 from tokenmill_api.prompting.served import ServedModel
@@ -85,7 +86,53 @@ def reply_limit(
     if min_tokens > max_tokens:
         message = f"'min_tokens' is above the {max_tokens} tokens that the reply may have."
         raise RequestError(message, param="min_tokens")
-    return max_tokens, ignored
+    return _within_limits(max_tokens, asked, prompts, context_length), ignored
+
+
+def _within_limits(
+    max_tokens: int, asked: Generation, prompts: list[list[int]], context_length: int
+) -> int:
+    """A ceiling that the client did not state gives way, as long as a reply is worth having."""
+    sampling, param = asked.sampling, asked.length.param
+    num_choices, num_scores = len(prompts) * sampling.n, _count_prompt_logprobs(asked, prompts)
+    most = MAX_REPLY_TOKENS // num_choices
+    excess, advice = f"{MAX_REPLY_TOKENS} tokens", "choices"
+    if sampling.logprobs is not None:
+        scored = (MAX_REPLY_LOGPROBS - num_scores) // (num_choices * (sampling.logprobs + 1))
+        if scored <= most:
+            most, excess = scored, f"{MAX_REPLY_LOGPROBS} logprobs"
+            advice = "choices or alternatives"
+    least = max(_least_room(context_length), sampling.min_tokens)
+    if max_tokens <= most or (asked.length.stated is None and least <= most):
+        return min(max_tokens, most)
+    raise RequestError(
+        f"A reply may have at most {excess}, and this one could have more with {max_tokens} tokens "
+        f"for each choice. Set '{param}' to at most {most}, or ask for fewer {advice} in each "
+        "request.",
+        param=param,
+    )
+
+
+def _count_prompt_logprobs(asked: Generation, prompts: list[list[int]]) -> int:
+    if asked.sampling.prompt_logprobs is None:
+        return 0
+    per_token, param = asked.sampling.prompt_logprobs + 1, asked.prompt.param
+    longest, total = max(map(len, prompts)), sum(map(len, prompts))
+    if longest * per_token > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"A prompt may have at most {MAX_PROMPT_LOGPROBS} logprobs, but '{param}' has "
+            f"{longest} tokens with {per_token} each. Ask for fewer alternatives, or score at "
+            f"most {MAX_PROMPT_LOGPROBS // per_token} tokens.",
+            param=param,
+        )
+    if total * per_token > MAX_REPLY_LOGPROBS:
+        raise RequestError(
+            f"A reply may have at most {MAX_REPLY_LOGPROBS} logprobs, but '{param}' has {total} "
+            f"tokens in all with {per_token} each. Ask for fewer alternatives, or send fewer "
+            "prompts in each request.",
+            param=param,
+        )
+    return total * per_token
 
 
 def _least_room(context_length: int) -> int:

@@ -2,7 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import msgspec
 
@@ -18,6 +19,31 @@ VIEW_VERSION = 1
 NEWEST_VIEW_VERSION = 4
 
 encode = msgspec.json.encode
+
+# JSON escapes this byte wherever it occurs.
+_GAP = b"\0"
+
+
+class Packed:
+    """Encoded text, in pieces that end between characters. A large reply is never joined."""
+
+    __slots__ = ("_pieces",)
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def pieces(self) -> list[bytes]:
+        return self._pieces
+
+    def unpack(self) -> dict[str, Any]:
+        return msgspec.json.decode(bytes(self), type=dict[str, Any])
+
+
+Frame: TypeAlias = bytes | Packed
+"""One whole SSE frame, without an id."""
 
 
 class ReplyView(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -54,7 +80,7 @@ class Usage(NamedTuple):
 
 
 class Renderer(ABC):
-    """Each item that `open` and `feed` return is one whole SSE frame, without an id."""
+    """Turns events into frames and a body. Only one thread at a time may use it."""
 
     id_prefix: ClassVar[str]
     view_type: ClassVar[type[ReplyView]] = ReplyView
@@ -74,7 +100,22 @@ class Renderer(ABC):
         """Empty until the log names its weights."""
         self._start()
 
+    def fold(self, events: Sequence[Event]) -> list[Frame]:
+        return [frame for event in events for frame in self._event(event)]
+
     def feed(self, event: Event) -> list[bytes]:
+        """As `fold`, with each frame in one piece."""
+        return [bytes(frame) for frame in self._event(event)]
+
+    def count_values(self, events: Sequence[Event]) -> int:
+        """The tokens and logprobs that folding these would write, as a measure of the work."""
+        return len(events)
+
+    def packed_body(self, status: Status) -> Packed:
+        """`body` as JSON."""
+        return pack(self.body(status))
+
+    def _event(self, event: Event) -> Sequence[Frame]:
         if isinstance(event, Token):
             if event.weights:
                 self._name_weights(event.weights)
@@ -112,16 +153,16 @@ class Renderer(ABC):
         """Sets up the fold's state."""
 
     @abstractmethod
-    def _prefilled(self, event: Prefilled) -> list[bytes]: ...
+    def _prefilled(self, event: Prefilled) -> Sequence[Frame]: ...
 
     @abstractmethod
-    def _token(self, event: Token) -> list[bytes]: ...
+    def _token(self, event: Token) -> Sequence[Frame]: ...
 
     @abstractmethod
-    def _finished(self, event: Finished) -> list[bytes]: ...
+    def _finished(self, event: Finished) -> Sequence[Frame]: ...
 
     @abstractmethod
-    def _ended(self, event: Ended) -> list[bytes]: ...
+    def _ended(self, event: Ended) -> Sequence[Frame]: ...
 
     def _name_weights(self, weights: str) -> None:
         """A reply that was continued across weights names each of them, in order."""
@@ -130,6 +171,24 @@ class Renderer(ABC):
 
     def _count_reasoning_tokens(self) -> int:
         return 0
+
+
+def pack(value: object) -> Packed:
+    """As JSON. The pieces of each Packed within it are shared, not copied."""
+    inner: list[Packed] = []
+
+    def leave_gap(part: object) -> msgspec.Raw:
+        if not isinstance(part, Packed):
+            raise TypeError(f"{type(part).__name__} is not JSON")
+        inner.append(part)
+        return msgspec.Raw(_GAP)
+
+    first, *rest = encode(value, enc_hook=leave_gap).split(_GAP)
+    pieces = [first]
+    for part, text in zip(inner, rest, strict=True):
+        pieces += part.pieces()
+        pieces.append(text)
+    return Packed(pieces)
 
 
 def data_frame(payload: object) -> bytes:

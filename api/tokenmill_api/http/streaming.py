@@ -2,19 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
 from typing import Any, TypeVar
 
-import msgspec
 from fastapi import Response
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from tokenmill.errors import RequestError
 from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.dialects.rendering import Frame, Packed, pack
 
 T = TypeVar("T")
 
+_WRITE_BYTES = 2**18
 _KEEP_ALIVE = b": keep-alive\n\n"
 # After an id, the OpenAI SDK takes any blank line for an event. So this joins the next event's
 # block, which must not begin with a comment, or some readers skip it. 3 s is what browsers wait.
@@ -30,7 +41,27 @@ class HungUp(Exception):
 def json_response(
     body: object, *, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+    """`body` may be packed, or have packed parts. A large one is sent in pieces."""
+    pieces = pack(body).pieces()
+    if (size := sum(map(len, pieces))) <= _WRITE_BYTES:
+        return Response(b"".join(pieces), status, headers, media_type="application/json")
+    headers = {**(headers or {}), "content-length": str(size)}
+    return StreamingResponse(_in_turns(pieces), status, headers, media_type="application/json")
+
+
+async def _in_turns(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    for body in _coalesced(pieces):
+        yield body
+        await asyncio.sleep(0)  # a write waits only for a client that is slow
+
+
+def _coalesced(pieces: list[bytes]) -> Iterator[bytes]:
+    start = size = 0
+    for end, piece in enumerate(pieces, 1):
+        size += len(piece)
+        if size >= _WRITE_BYTES or end == len(pieces):
+            yield b"".join(pieces[start:end])
+            start, size = end, 0
 
 
 def stopping_error(advice: str) -> RequestError:
@@ -59,14 +90,14 @@ async def disconnection(receive: Receive) -> None:
 
 
 class EventStream(Response):
-    """Server-sent events. It writes straight to ASGI, each run of frames in one piece.
+    """Server-sent events. It writes straight to ASGI, each run of frames at once unless it is long.
 
     A write waits for a slow client, whose feed then falls back on the log instead of buffering.
     """
 
     def __init__(
         self,
-        runs: AsyncGenerator[list[bytes]],
+        runs: AsyncGenerator[Sequence[Frame]],
         *,
         job_id: str,
         keep_alive_seconds: float,
@@ -90,7 +121,8 @@ class EventStream(Response):
         self._with_ids = with_ids
         self._on_hang_up = on_hang_up
         self._count = 0
-        self._count_written = 0
+        self._count_written: int | None = 0
+        """None while only a part of a frame has been written."""
         self._is_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,33 +143,65 @@ class EventStream(Response):
         quiet_since = None
         async with aclosing(self._runs) as runs:
             async for frames in runs:
-                if body := self._join(frames):
+                if await self._write(frames, send):
                     quiet_since = None
-                else:
-                    now = time.monotonic()
-                    quiet_since = quiet_since or now
-                    if now - quiet_since < self._keep_alive_seconds:
-                        continue
-                    body, quiet_since = keep_alive, now
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                self._count_written = self._count
+                    continue
+                now = time.monotonic()
+                quiet_since = quiet_since or now
+                if now - quiet_since >= self._keep_alive_seconds:
+                    quiet_since = now
+                    await _send_more(keep_alive, send)
         self._is_whole = True
 
-    def _join(self, frames: list[bytes]) -> bytes:
+    async def _write(self, frames: Sequence[Frame], send: Send) -> bool:
+        """False if none of them is wanted."""
+        has_written = False
+        for body, count in self._bodies(frames):
+            if body:
+                if has_written:
+                    await asyncio.sleep(0)
+                await _send_more(_without_line_breaks(body), send)
+                has_written = True
+            self._count_written = count
+        return has_written
+
+    def _bodies(self, frames: Sequence[Frame]) -> Iterator[tuple[bytes, int | None]]:
+        """Each write, and the number of the frame that follows it unless it ends within one."""
         first = max(self._count, self._first_wanted)
         wanted = frames[first - self._count :]
         self._count += len(frames)
-        if self._with_ids:
-            wanted = [b"id: %d\n%b" % pair for pair in enumerate(wanted, first)]
-        body = b"".join(wanted)
-        if not body.isascii():
-            for character, escape in _LINE_BREAKS:
-                body = body.replace(character, escape)
-        return body
+        pending: list[bytes] = []
+        size = 0
+        for number, frame in enumerate(wanted, first):
+            if self._with_ids:
+                pending.append(b"id: %d\n" % number)
+            if isinstance(frame, Packed):
+                yield from ((body, None) for body in _coalesced([*pending, *frame.pieces()]))
+                pending, size = [], _WRITE_BYTES
+            else:
+                pending.append(frame)
+                size += len(frame)
+            if size >= _WRITE_BYTES:
+                yield b"".join(pending), number + 1
+                pending, size = [], 0
+        yield b"".join(pending), self._count
 
     def _how_to_resume(self) -> bytes:
-        """It has no id, since it is no event of the job's."""
+        """It has no id, since it is no event of the job's. Nothing can follow a part of a frame."""
+        if self._count_written is None:
+            return b""
         number = max(self._count_written, self._first_wanted)
         advice = f"The job {self._job_id} goes on. To resume, GET /v1/jobs/{self._job_id}/events"
         advice += f" with the header 'Last-Event-ID: {number - 1}'." if number else "."
         return self._dialect.error_frame(stopping_error(advice), number)
+
+
+def _send_more(body: bytes, send: Send) -> Awaitable[None]:
+    return send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def _without_line_breaks(body: bytes) -> bytes:
+    if not body.isascii():
+        for character, escape in _LINE_BREAKS:
+            body = body.replace(character, escape)
+    return body

@@ -142,7 +142,8 @@ async def _own_items(pools: Pools, reply: Reply, status: Status) -> list[dict[st
 
 
 async def _output_of(reply: Reply, status: Status) -> list[dict[str, Any]]:
-    output: list[dict[str, Any]] = (await reply.so_far(status))["output"]
+    body = await reply.body_so_far(status, is_text_only=True)
+    output: list[dict[str, Any]] = body.unpack()["output"]
     return output
 
 

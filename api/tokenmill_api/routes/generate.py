@@ -57,7 +57,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
 
     if delivery.is_streamed:
         return EventStream(
-            reply.frames(),
+            reply.stream(),
             job_id=job_id,
             keep_alive_seconds=front_end(request).keep_alive_seconds,
             on_hang_up=abandon,
@@ -67,7 +67,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
         with nullcontext() if idempotency_key else reply.pool.abandoning_in_outage(job_id):
             return json_response(await despite_a_stop(_so_far(reply)), headers=headers)
     try:
-        body, ending = await while_connected(request.receive, reply.whole())
+        body, ending = await while_connected(request.receive, reply.final_body())
     except HungUp:
         if abandon:
             await abandon()
@@ -80,7 +80,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
             with suppress(StoreUnavailable):  # it may have completed first
                 state = await reply.pool.producer.state(job_id)
                 if state and state.status is Status.COMPLETED:
-                    return json_response(await reply.so_far(state.status), headers=headers)
+                    return json_response(await reply.body_so_far(state.status), headers=headers)
         return error_response(stopping_error(advice), headers, url)
     if ending.status is not Status.COMPLETED:
         return ending_response(ending, headers, url)
@@ -89,7 +89,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
 
 async def _so_far(reply: Reply) -> object:
     state = await reply.pool.producer.state(reply.job.id)
-    return await reply.so_far(state.status if state else Status.QUEUED)
+    return await reply.body_so_far(state.status if state else Status.QUEUED)
 
 
 def _endpoint(url: str) -> Callable[..., Awaitable[Response]]:

@@ -107,7 +107,7 @@ async def stream_job(
     """The endpoint's usual chunks, with SSE ids that count from 0."""
     pool, state = await _find(request, job_id)
     return EventStream(
-        (await _load(pool, job_id)).frames(),
+        (await _load(pool, job_id)).stream(),
         job_id=job_id,
         keep_alive_seconds=front_end(request).keep_alive_seconds,
         after=last_event_id,
@@ -176,7 +176,7 @@ async def _wait_for_end(pool: Pool, job_id: str, seconds: float) -> None:
 async def _job_response(pool: Pool, state: JobState, status: int = 200) -> Response:
     job = _describe(pool, state)
     if state.status is Status.COMPLETED:
-        job["result"] = await (await _load(pool, state.id)).so_far(state.status)
+        job["result"] = await (await _load(pool, state.id)).body_so_far(state.status)
     return json_response(job, status=status, headers={"x-job-id": state.id})
 
 

@@ -27,13 +27,13 @@ async def get_response(
     reply, status = await _find(request, response_id)
     if stream:
         return EventStream(
-            reply.frames(),
+            reply.stream(),
             job_id=reply.job.id,
             keep_alive_seconds=front_end(request).keep_alive_seconds,
             after=starting_after,
             url=reply.url,
         )
-    return json_response(await reply.so_far(status), headers={"x-job-id": reply.job.id})
+    return json_response(await reply.body_so_far(status), headers={"x-job-id": reply.job.id})
 
 
 @router.post("/{response_id}/cancel")
@@ -41,7 +41,7 @@ async def cancel_response(request: Request, response_id: str) -> Response:
     """Cancels the response unless it has ended, and returns it."""
     reply, status = await _find(request, response_id)
     await reply.pool.producer.cancel(reply.job.id)
-    return json_response(await reply.so_far(status), headers={"x-job-id": reply.job.id})
+    return json_response(await reply.body_so_far(status), headers={"x-job-id": reply.job.id})
 
 
 @router.delete("/{response_id}")

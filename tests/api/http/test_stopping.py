@@ -41,7 +41,7 @@ async def test_a_request_that_has_created_something_is_told_so(scripted, tmp_pat
 
     monkeypatch.setattr(Ledger, "add", then_stop(Ledger.add))
     monkeypatch.setattr(Producer, "state", then_stop(Producer.state))
-    monkeypatch.setattr(Reply, "whole", then_stop(Reply.whole))
+    monkeypatch.setattr(Reply, "final_body", then_stop(Reply.final_body))
     http = httpx.AsyncClient(transport=httpx.ASGITransport(serve), base_url="http://mill/v1")
     http.headers["x-api-key"] = "k"
     async with app.router.lifespan_context(app) as state, http:

@@ -6,7 +6,8 @@ from typing import Any
 from tokenmill.events import Finished, Prefilled, Token
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.openai.chunks import ChunkRenderer
-from tokenmill_api.dialects.rendering import Usage, derived_id, encode
+from tokenmill_api.dialects.openai.packing import PackedList, PackedText
+from tokenmill_api.dialects.rendering import Packed, Usage, derived_id, encode
 from tokenmill_api.parsing.reply import ReplyParser
 from tokenmill_api.parsing.syntax import Kind, Piece
 
@@ -19,12 +20,12 @@ _REASONING_FIELDS = ("reasoning", "reasoning_content")
 class _Choice:
     index: int
     parser: ReplyParser
-    content: list[str]
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[tuple[str, list[str]]] = field(default_factory=list)
-    """Each one's name, and the parts of its arguments."""
-    entries: list[dict[str, Any]] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
+    content: PackedText
+    reasoning: PackedText = field(default_factory=PackedText)
+    calls: list[tuple[str, PackedText]] = field(default_factory=list)
+    """Each one's name and arguments."""
+    entries: PackedList = field(default_factory=PackedList)
+    token_ids: PackedList = field(default_factory=PackedList)
     ending: dict[str, Any] = field(default_factory=dict)
 
 
@@ -36,8 +37,9 @@ class ChatRenderer(ChunkRenderer):
     def _start(self) -> None:
         super()._start()
         self._echo = "".join(filter(None, self._view.echo))
+        echo = PackedText(self._echo)
         self._choices = [
-            _Choice(index, ReplyParser(self._view.syntax), [self._echo])
+            _Choice(index, ReplyParser(self._view.syntax), echo.copy())
             for index in range(self._job.num_choices)
         ]
         self._about_prompt: dict[str, Any] = {}
@@ -47,15 +49,15 @@ class ChatRenderer(ChunkRenderer):
         delta = {"role": "assistant", "content": self._echo}
         return [frame for choice in self._choices for frame in self._delta_chunk(choice, delta)]
 
-    def body(self, status: Status) -> dict[str, Any]:
+    def _outline(self, status: Status) -> dict[str, Any]:
         return self._whole([self._choice(choice) for choice in self._choices]) | self._about_prompt
 
-    def _prefilled(self, event: Prefilled) -> list[bytes]:
+    def _prefilled(self, event: Prefilled) -> list[Packed]:
         fields = self._prompt_fields(event)
         if self._keeps_body:
             self._about_prompt = fields
         nothing = {"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}
-        return self._chunk(nothing, **fields) if fields else []
+        return self._packed_chunk(nothing, **fields) if fields else []
 
     def _token(self, event: Token) -> list[bytes]:
         choice = self._choices[event.choice]
@@ -69,8 +71,8 @@ class ChatRenderer(ChunkRenderer):
         entries = [self._logprobs.entry(event.token_id, event.logprobs)] if event.logprobs else []
         token_ids = [event.token_id] if self._view.return_token_ids else []
         if self._keeps_body:
-            choice.entries += entries
-            choice.token_ids += token_ids
+            choice.entries.extend(entries)
+            choice.token_ids.extend(token_ids)
         extras: dict[str, Any] = {"token_ids": token_ids} if token_ids else {}
         if entries:
             extras["logprobs"] = {"content": entries, "refusal": None}
@@ -96,9 +98,9 @@ class ChatRenderer(ChunkRenderer):
         delta: dict[str, Any] = {}
         for kind, text in pieces:
             if kind is Kind.CALL:
-                choice.calls.append((text, []))
+                choice.calls.append((text, PackedText()))
                 index = len(choice.calls) - 1
-                call = {"index": index, **self._call(choice, index)}
+                call = {"index": index, **self._call(choice, index, "")}
                 delta.setdefault("tool_calls", []).append(call)
             elif kind is Kind.ARGUMENTS:
                 continued = {"index": len(choice.calls) - 1, "function": {"arguments": ""}}
@@ -112,35 +114,34 @@ class ChatRenderer(ChunkRenderer):
                 self._keep(choice.reasoning, text)
         return delta
 
-    def _keep(self, parts: list[str], text: str) -> None:
+    def _keep(self, kept: PackedText, text: str) -> None:
         if self._keeps_body:
-            parts.append(text)
+            kept.append(text)
 
     def _delta_chunk(self, choice: _Choice, delta: dict[str, Any], **extras: Any) -> list[bytes]:
         plain = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
         return self._chunk(plain | extras)
 
-    def _call(self, choice: _Choice, index: int) -> dict[str, Any]:
-        name, arguments = choice.calls[index]
+    def _call(self, choice: _Choice, index: int, arguments: str | PackedText) -> dict[str, Any]:
         return {
             "id": derived_id("call", self._job.id, choice.index, index),
             "type": "function",
-            "function": {"name": name, "arguments": "".join(arguments)},
+            "function": {"name": choice.calls[index][0], "arguments": arguments},
         }
 
     def _choice(self, choice: _Choice) -> dict[str, Any]:
-        content = "".join(choice.content)
+        content = choice.content
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
         if choice.reasoning:
-            message |= dict.fromkeys(_REASONING_FIELDS, "".join(choice.reasoning))
+            message |= dict.fromkeys(_REASONING_FIELDS, choice.reasoning)
         if choice.calls:
-            calls = [self._call(choice, index) for index in range(len(choice.calls))]
+            calls = [self._call(choice, index, call[1]) for index, call in enumerate(choice.calls)]
             message |= {"content": content or None, "tool_calls": calls}
         whole = {"index": choice.index, "message": message, "logprobs": None, "finish_reason": None}
         if self._job.params.logprobs is not None:
-            whole["logprobs"] = {"content": [*choice.entries], "refusal": None}
+            whole["logprobs"] = {"content": choice.entries, "refusal": None}
         if self._view.return_token_ids:
-            whole["token_ids"] = [*choice.token_ids]
+            whole["token_ids"] = choice.token_ids
         return whole | choice.ending
 
     def _count_reasoning_tokens(self) -> int:

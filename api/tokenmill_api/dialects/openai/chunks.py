@@ -8,7 +8,14 @@ import msgspec
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.openai.rendering import TokenRenderer, TokenView
-from tokenmill_api.dialects.rendering import Usage, data_frame, encode, failure_message
+from tokenmill_api.dialects.rendering import (
+    Packed,
+    Usage,
+    data_frame,
+    encode,
+    failure_message,
+    pack,
+)
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -71,6 +78,19 @@ class ChunkRenderer(TokenRenderer):
             fields["usage"] = self._usage()
         tail = b"],%b\n\n" % encode(fields)[1:] if fields else self._tail
         return [self._head + encode(choice) + tail]
+
+    def _packed_chunk(self, choice: dict[str, Any], **fields: Any) -> list[Packed]:
+        """As `_chunk`, for one about a whole prompt, whose parts may be packed."""
+        if not self._makes_frames:
+            return []
+        if self._view.continuous_usage:
+            fields["usage"] = self._usage()
+        first, *rest = pack(fields).pieces()
+        tail = [b"],", first[1:], *rest, b"\n\n"] if fields else [self._tail]
+        return [Packed([self._head, *pack(choice).pieces(), *tail])]
+
+    def _shows_prompts(self) -> bool:
+        return bool(self._view.echo) or super()._shows_prompts()
 
     def _whole(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._envelope(self.body_object) | {"choices": choices, "usage": self._usage()}

@@ -1,7 +1,7 @@
 """Logprobs in the shapes that the endpoints return. The log holds only ids and values."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenmill.events import Logprobs
@@ -47,9 +47,15 @@ class LogprobWriter:
     def of_prompt(
         self, prompt: Sequence[int], scores: Sequence[Logprobs], count: int
     ) -> list[dict[str, Any] | None]:
+        return list(self.each_of_prompt(prompt, scores, count))
+
+    def each_of_prompt(
+        self, prompt: Sequence[int], scores: Sequence[Logprobs], count: int
+    ) -> Iterator[dict[str, Any] | None]:
         """vLLM's `prompt_logprobs`. Nothing predicts the first token."""
-        scored = zip(prompt[1:], scores, strict=True)
-        return [None, *(self._by_id(token_id, logprobs, count) for token_id, logprobs in scored)]
+        yield None
+        for token_id, logprobs in zip(prompt[1:], scores, strict=True):
+            yield self._by_id(token_id, logprobs, count)
 
     def _by_id(self, token_id: int, logprobs: Logprobs, count: int) -> dict[str, Any]:
         values = logprobs.top_logprobs

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
+from tokenmill_api.dialects.openai.packing import PackedList
 from tokenmill_api.dialects.rendering import derived_id
 from tokenmill_api.dialects.responses.ids import item_id
 from tokenmill_api.dialects.responses.items import Item
@@ -156,10 +157,10 @@ class AnswerItem(_TextItem):
 
     def __init__(self, job_id: str, index: int, *, is_locating: bool = False) -> None:
         super().__init__(job_id, index, is_locating=is_locating)
-        self.entries: list[dict[str, Any]] = []
+        self.entries = PackedList()
 
     def _part(self) -> dict[str, Any]:
-        return super()._part() | {"annotations": [], "logprobs": [*self.entries]}
+        return super()._part() | {"annotations": [], "logprobs": self.entries or []}
 
     def _fields(self) -> dict[str, Any]:
         return {"role": "assistant", "content": [self._part()]}

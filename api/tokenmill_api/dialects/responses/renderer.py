@@ -3,11 +3,21 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
+
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Status
+from tokenmill_api.dialects.openai.packing import PackedList
 from tokenmill_api.dialects.openai.rendering import TokenRenderer
-from tokenmill_api.dialects.rendering import encode, failure_message, named_frame
+from tokenmill_api.dialects.rendering import (
+    Frame,
+    Packed,
+    encode,
+    failure_message,
+    named_frame,
+    pack,
+)
 from tokenmill_api.dialects.responses.output import (
     CALL_ITEMS,
     AnswerItem,
@@ -38,28 +48,29 @@ class ResponseRenderer(TokenRenderer):
         self._parser = ReplyParser(self._view.syntax)
         self._items: list[OutputItem] = []
         self._current: OutputItem | None = None
-        self._entries: list[dict[str, Any]] = []
+        self._entries: list[msgspec.Raw] = []
         """Of the tokens that are not yet known to belong to the text."""
-        self._extras: dict[str, Any] = {"token_ids": []} if self._view.return_token_ids else {}
+        self._extras: dict[str, Any] = (
+            {"token_ids": PackedList()} if self._view.return_token_ids else {}
+        )
         self._is_cut_short = False
         self._ending: Ended | None = None
         self._is_background = bool(self._view.settings["background"])
         first = Status.QUEUED if self._is_background else Status.IN_PROGRESS
         self._num_frames = 0
-        self._frames: list[bytes] = []
+        self._frames: list[Frame] = []
         if self._makes_frames:
             self._emit_state("created", first)
             self._emit_state(first.value, first)
         self._opening = self._take()
 
     def open(self) -> list[bytes]:
-        return [*self._opening]
+        return [bytes(frame) for frame in self._opening]
 
-    def body(self, status: Status) -> dict[str, Any]:
+    def _outline(self, status: Status) -> dict[str, Any]:
         job, ending = self._job, self._ending
         outcome = self._outcome(status)
         shortfall = {"reason": "max_output_tokens"} if outcome == "incomplete" else None
-        extras = {key: [*values] for key, values in self._extras.items()}
         return {
             "id": self.id,
             "object": "response",
@@ -75,21 +86,22 @@ class ResponseRenderer(TokenRenderer):
             "temperature": job.params.temperature,
             "top_p": job.params.top_p,
             **self._view.settings,
-            **extras,
+            **self._extras,
         }
 
-    def _prefilled(self, event: Prefilled) -> list[bytes]:
+    def _prefilled(self, event: Prefilled) -> list[Frame]:
         if self._is_background:
             self._emit_state("in_progress", Status.IN_PROGRESS)
         self._extras |= self._prompt_fields(event)
         return self._take()
 
-    def _token(self, event: Token) -> list[bytes]:
+    def _token(self, event: Token) -> list[Frame]:
         if self._view.return_token_ids:
-            self._extras["token_ids"].append(event.token_id)
+            self._extras["token_ids"].extend([event.token_id])
         item = self._current
         if event.logprobs:
-            self._entries.append(self._logprobs.entry(event.token_id, event.logprobs))
+            entry = self._logprobs.entry(event.token_id, event.logprobs)
+            self._entries.append(msgspec.Raw(encode(entry)))
         elif self._parser.is_verbatim and type(item) is AnswerItem:
             item.parts.append(event.text)
             if not (self._makes_frames and event.text):
@@ -99,7 +111,7 @@ class ResponseRenderer(TokenRenderer):
         self._apply(self._parser.feed(event))
         return self._take()
 
-    def _finished(self, event: Finished) -> list[bytes]:
+    def _finished(self, event: Finished) -> list[Frame]:
         self._is_cut_short = event.reason == "length"
         is_whole = not (self._is_cut_short or self._parser.is_in_arguments)
         self._apply(self._parser.finish())
@@ -108,7 +120,7 @@ class ResponseRenderer(TokenRenderer):
         self._close_output("completed" if is_whole else "incomplete")
         return self._take()
 
-    def _ended(self, event: Ended) -> list[bytes]:
+    def _ended(self, event: Ended) -> list[Frame]:
         self._apply(self._parser.finish())
         self._close_output("incomplete")
         self._ending = event
@@ -139,7 +151,7 @@ class ResponseRenderer(TokenRenderer):
             item = self._begin(AnswerItem)
         entries, self._entries = self._entries, []
         item.parts.append(text)
-        item.entries += entries
+        item.entries.extend(entries)
         if text or entries:
             self._emit(item.delta(text, logprobs=entries))
 
@@ -163,15 +175,17 @@ class ResponseRenderer(TokenRenderer):
 
     def _emit_state(self, event: str, status: Status) -> None:
         if self._makes_frames:
-            self._emit((event, {"response": self.body(status)}))
+            self._emit((event, {"response": self._outline(status)}))
 
     def _emit(self, *updates: Update) -> None:
         for event, fields in updates if self._makes_frames else ():
-            frame = named_frame(f"response.{event}", sequence_number=self._num_frames, **fields)
-            self._frames.append(frame)
+            kind = f"response.{event}"
+            data = pack({"type": kind, "sequence_number": self._num_frames, **fields}).pieces()
+            frame = [b"event: %b\ndata: " % kind.encode(), *data, b"\n\n"]
+            self._frames.append(Packed(frame) if len(data) > 1 else b"".join(frame))
             self._num_frames += 1
 
-    def _take(self) -> list[bytes]:
+    def _take(self) -> list[Frame]:
         frames, self._frames = self._frames, []
         return frames
 
