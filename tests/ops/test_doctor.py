@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from harness.redis_server import RedisServer
 from harness.stand_ins.options import Flaw
+from tests.support.servers import add_user
 from tests.worker.attached.rig import Server
 from tokenmill.errors import StartupError
 from tokenmill_ops import doctor
@@ -33,6 +34,13 @@ def test_it_goes_on_without_a_store_and_fails_with_a_kernel(tmp_path, monkeypatc
     status, lines = run(f"--redis-url=unix://{tmp_path}/absent.sock")
     assert "cannot reach" in lines[1]
     assert (status, lines[2].split()) == (1, ["rope", "FAILED", "off"])
+
+
+def test_it_fails_with_a_store_that_no_process_would_start_on(server, monkeypatch):
+    monkeypatch.setattr(doctor, "_compare_kernels", lambda _: [])
+    status, lines = run(f"--redis-url={add_user(server, '~* +@all')}")
+    assert (status, lines[1].split()[:2]) == (1, ["store", "FAILED"])
+    assert "&tokenmill:*" in lines[1]
 
 
 def test_it_checks_an_attached_engine(card):

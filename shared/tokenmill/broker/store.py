@@ -33,6 +33,7 @@ _SETTLING_SECONDS = 3.0
 _TURN_SECONDS = 20
 _REPLY_SECONDS = 5
 _SLOT_MAP_SECONDS = 1
+_STRAGGLER_SECONDS = 0.1
 # redis-py names a sentinel that it cannot use by listing every option of its client.
 _CLIENT_REPR = re.compile(r"<redis\..*?host=([^,]+),port=(\d+).*?\)>\)>\)>")
 
@@ -211,9 +212,12 @@ class Store:
         try:
             for probe in asyncio.as_completed(probes):
                 try:
-                    return await probe
+                    await probe
                 except StoreUnavailable as error:
                     failure = error
+                else:  # cancelling a command would close its connection
+                    await asyncio.wait(probes, timeout=_STRAGGLER_SECONDS)
+                    return
         finally:
             for probe in probes:
                 probe.cancel()

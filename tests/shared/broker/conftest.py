@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from harness.redis_server import RedisServer
+from tests.support.servers import SERVERS, installed
 from tokenmill.broker.consumer import Consumer, Room, Write
 from tokenmill.broker.feed import Feed
 from tokenmill.broker.fleet import WorkerReport
@@ -14,16 +15,14 @@ from tokenmill.broker.subscriber import Subscriber
 from tokenmill.events import Token, encode_event
 from tokenmill.jobs import Job, Lane, Status, new_job_id
 from tokenmill.params import SamplingParams
-from tokenmill_ops.store import bundled_server, find_server
 
 POOL = "0123abcd"
 COMPLETED = (Status.COMPLETED, "", "")
 
 
-@pytest.fixture(params=sorted({bundled_server(), find_server()}), ids=lambda path: path.name)
+@pytest.fixture(params=SERVERS)
 def server(request, tmp_path):
-    """The bundled Valkey, and the machine's own server if it has one."""
-    with RedisServer(tmp_path, server=request.param) as server:
+    with RedisServer(tmp_path, server=installed(request.param)) as server:
         yield server
 
 

@@ -28,3 +28,16 @@ async def test_closing_spare_connections_never_cuts_a_command_off(server, store,
     assert await asyncio.gather(after(lead, closing), after(-lead, command)) == [None, b"a"]
     await store.close_spare_connections()
     wait_for_at_most(server.client.client_list, 2, "the spare connections to close")
+
+
+async def test_bursts_on_a_healthy_store_never_say_that_it_is_away(broker, caplog):
+    async def close_spares():
+        while True:
+            await broker.store.close_spare_connections()
+            await asyncio.sleep(0)
+
+    closing = asyncio.create_task(close_spares())
+    for size in (24, 1, 8, 2) * 3:
+        await asyncio.gather(*(after(number, broker.submit()) for number in range(size)))
+    closing.cancel()
+    assert broker.store.settled and "is away" not in caplog.text

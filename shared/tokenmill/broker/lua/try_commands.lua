@@ -9,7 +9,7 @@ local k = KEYS[1] .. 'probe'
 local TRIALS = {
   {{'TIME'}, {'SPUBLISH', k, ''}},
   {{'GET', k}, {'MGET', k}, {'SET', k, 1}, {'APPEND', k, 1}, {'EXISTS', k}, {'EXPIRE', k, 1},
-    {'PEXPIRE', k, 1000}, {'PERSIST', k}, {'PEXPIREAT', k, 1}},
+    {'PEXPIRE', k, 1000}, {'PTTL', k}, {'PERSIST', k}, {'PEXPIREAT', k, 1}},
   {{'HSET', k, 'a', 1}, {'HSETNX', k, 'a', 1}, {'HINCRBY', k, 'a', 1}, {'HGET', k, 'a'},
     {'HMGET', k, 'a'}, {'HEXISTS', k, 'a'}, {'HGETALL', k}, {'HKEYS', k}, {'HVALS', k},
     {'HDEL', k, 'a'}},
