@@ -6,6 +6,7 @@ import math
 from typing import Protocol
 
 from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import NoPermissionError, OutOfMemoryError
 
 from tokenmill.broker.keys import pool_prefix
 from tokenmill.broker.store import Store, StoreUnavailable
@@ -24,7 +25,10 @@ class Listener(Protocol):
     def on_message(self, message: bytes) -> None: ...
 
     def on_subscribed(self) -> None:
-        """Called after every reconnection too. Messages before it may have been missed."""
+        """Called after every reconnection too. Messages before it may have been missed.
+
+        While the store refuses the subscription, it is called at every tick instead.
+        """
 
     def on_tick(self) -> None:
         """Called every TICK_SECONDS, which spares each listener a timer for each message."""
@@ -40,6 +44,10 @@ class Subscriber:
         self._changed: set[bytes] = set()
         self._has_changes = asyncio.Event()
         self._has_heard = False
+        self._subscribed: set[bytes] = set()
+        self._unconfirmed: set[bytes] = set()
+        self._refusal: Exception | None = None
+        self._has_warned = False
 
     def add(self, channel: str, listener: Listener) -> None:
         self._listeners.setdefault(channel.encode(), set()).add(listener)
@@ -65,11 +73,16 @@ class Subscriber:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _note_change(self, channel: bytes) -> None:
+        if channel in self._listeners:
+            self._unconfirmed.add(channel)
+        else:
+            self._unconfirmed.discard(channel)
         self._changed.add(channel)
         self._has_changes.set()
 
     async def _serve(self, connection: AbstractConnection) -> None:
-        self._changed = set(self._listeners)
+        self._changed, self._unconfirmed = set(self._listeners), set(self._listeners)
+        self._subscribed = set()
         self._has_changes.set()
         duties = (self._send_changes, self._probe, self._follow_primary, self._receive)
         tasks = [asyncio.create_task(duty(connection)) for duty in duties]
@@ -113,20 +126,48 @@ class Subscriber:
 
     async def _receive(self, connection: AbstractConnection) -> None:
         while True:
-            reply = await connection.read_response(timeout=math.inf)
+            try:
+                reply = await connection.read_response(timeout=math.inf)
+            except (OutOfMemoryError, NoPermissionError) as error:
+                # The connection keeps its other channels, which a new one would be refused.
+                self._has_heard, self._refusal = True, error
+                continue
             self._has_heard = True
             if reply[0] == b"smessage":
                 for listener in self._listeners.get(reply[1], ()):
                     listener.on_message(reply[2])
             elif reply[0] == b"ssubscribe":
+                self._subscribed.add(reply[1])
+                self._unconfirmed.discard(reply[1])
                 for listener in self._listeners.get(reply[1], ()):
                     listener.on_subscribed()
-            elif reply[0] == b"sunsubscribe" and reply[1] in self._listeners:
-                self._note_change(reply[1])  # a cluster drops the channels of a slot that moves
+            elif reply[0] == b"sunsubscribe":
+                self._subscribed.discard(reply[1])
+                if reply[1] in self._listeners:  # a cluster drops the channels of a slot that moves
+                    self._note_change(reply[1])
+
+    def _poll_refused(self) -> None:
+        """Has the listeners of refused channels catch up by themselves, and asks again."""
+        refusal, self._refusal = self._refusal, None
+        if refusal is None:
+            self._has_warned &= bool(self._unconfirmed)
+            return
+        if not self._has_warned:
+            message = "Redis at %s refuses subscriptions, so new streams poll it: %s"
+            logger.warning(message, self._store.public_url, refusal)
+            self._has_warned = True
+        # A refusal does not name its channels.
+        refused, self._unconfirmed = self._unconfirmed, set()
+        for channel in refused - self._subscribed:
+            self._note_change(channel)
+        for channel in refused:
+            for listener in self._listeners.get(channel, ()):
+                listener.on_subscribed()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
+            self._poll_refused()
             for listeners in self._listeners.values():
                 for listener in listeners:
                     listener.on_tick()
