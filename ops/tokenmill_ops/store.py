@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokenmill.errors import StartupError
+from tokenmill_ops.store_files import cut_trailing_zeros, explain_exit, try_writing
 
 _OLDEST_MAJOR_VERSION = 7
 _SOCKET_NAME = "store.sock"
@@ -65,6 +66,10 @@ class EmbeddedStore:
             except OSError:
                 return False
 
+    def explain_exit(self, log: str) -> str | None:
+        """Why the server has exited and what to do about it, if its files are the cause."""
+        return explain_exit(self.server, self.folder, log)
+
 
 @contextmanager
 def claim_store(data_dir: Path, max_memory_bytes: int | None = None) -> Iterator[EmbeddedStore]:
@@ -76,12 +81,17 @@ def claim_store(data_dir: Path, max_memory_bytes: int | None = None) -> Iterator
             folder.chmod(0o700)
             lock = stack.enter_context((folder / "lock").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            cut_trailing_zeros(folder)
+            try_writing(folder)
         except BlockingIOError:
             raise StartupError(
                 f"another `tokenmill serve` is using {folder.parent}; choose another --data-dir"
             ) from None
         except OSError as error:
-            raise StartupError(f"cannot keep data in {data_dir}: {error.strerror}") from error
+            raise StartupError(
+                f"cannot keep data in {data_dir}: {error.strerror}; mend that, or choose another "
+                "--data-dir"
+            ) from error
         socket_path = stack.enter_context(_socket_path(folder))
         limit = max_memory_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
         yield EmbeddedStore(find_server(), folder, socket_path, lock.fileno(), limit)

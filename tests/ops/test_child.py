@@ -35,6 +35,13 @@ def test_backoff_doubles_up_to_a_limit():
     assert [backoff_seconds(failures) for failures in (1, 2, 3, 9, 10**6)] == [0.25, 0.5, 1, 30, 30]
 
 
+def test_a_log_that_cannot_be_made_does_not_end_the_supervisor(supervise, tmp_path, caplog):
+    child = supervise(shell("exec sleep 60"), is_proven=True, log=tmp_path / "later" / "log")
+    tend_until(child, lambda: "cannot start: [Errno 2]" in caplog.text)
+    (tmp_path / "later").mkdir()
+    assert tend_until(child, lambda: child.pid)
+
+
 def test_a_proven_child_restarts_after_ever_longer_pauses(supervise, caplog):
     child = supervise(shell("exit 3"), is_proven=True)
     tend_until(child, lambda: caplog.text.count("restarting") == 2)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,8 @@ class Service:
     """Where its output goes, if not to the supervisor's."""
     grace_seconds: float = GRACE_SECONDS
     """From SIGTERM to SIGKILL."""
+    explain_exit: Callable[[str], str | None] | None = None
+    """From its `log` to a better cause than the last line, if there is one."""
 
 
 def tokenmill_command(*arguments: str) -> list[str]:
@@ -88,7 +90,10 @@ class Child:
         now = time.monotonic()
         if self._process is None:
             if not self.is_stopping and now >= self._starts_at:
-                self._start(now)
+                try:
+                    self._start(now)
+                except OSError as error:  # a full disk has no room for its log
+                    self._plan_restart(0, f"{self.service.name} cannot start: {error}", now)
         elif (status := self._process.poll()) is not None:
             cause = self._clean_up() or self._logged_cause(status)
             if not self.is_stopping:
@@ -148,8 +153,9 @@ class Child:
     def _logged_cause(self, status: int) -> str | None:
         if status <= 0 or self.service.log is None:
             return None
-        last_line = self.service.log.read_text(errors="replace").strip().splitlines()[-1:]
-        return ": ".join([f"{self.service.name} {_describe_exit(status)}", *last_line])
+        log, explain = self.service.log.read_text(errors="replace"), self.service.explain_exit
+        causes = [cause] if explain and (cause := explain(log)) else log.strip().splitlines()[-1:]
+        return ": ".join([f"{self.service.name} {_describe_exit(status)}", *causes])
 
     def _plan_restart(self, status: int, stated_cause: str | None, now: float) -> None:
         name = self.service.name

@@ -165,6 +165,7 @@ def _store_service(store: EmbeddedStore) -> Service:
         variables={"LC_ALL": "C"},  # the server refuses to start under a locale that is missing
         inherited_descriptors=[store.lock_descriptor],
         log=store.folder / "store.log",
+        explain_exit=store.explain_exit,
     )
 
 
