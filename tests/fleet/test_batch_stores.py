@@ -1,37 +1,53 @@
 """Batches on S3, through Sentinel and on a cluster. Every server is the test's own, on loopback."""
 
+import json
+import math
 import os
 import socket
 from contextlib import ExitStack
 
 import boto3
+import openai
 import pytest
+from moto.moto_api._internal.models import moto_api_backend
 from moto.server import ThreadedMotoServer
+from s3fs import S3FileSystem
 
 from harness.fleet import Fleet
 from harness.processes import Process
 from harness.redis_server import RedisServer
 from harness.waiting import wait_for, wait_for_at_most, wait_for_empty
 from tests.api.batches.rig import (
+    CHAT,
     RESPONSES,
     Receiver,
     answers,
+    jsonl,
     row,
     run_batch,
     start_chores,
 )
 from tests.support.replication import Cluster, SentinelGroup
 from tokenmill.errors import StartupError
+from tokenmill_api.batches.validation import survey_file
 from tokenmill_api.chores.connection import connect
-from tokenmill_api.files.storage import Storage
+from tokenmill_api.files.storage import READ_BYTES, Storage
 
 FILES_URL = "s3://mill/some prefix"
 
 
 @pytest.fixture
-def s3(monkeypatch):
+def requests():
+    """The WSGI environment of each request to S3."""
+    return []
+
+
+@pytest.fixture
+def s3(monkeypatch, requests):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
+    app = server._server.app
+    server._server.app = lambda request, reply: requests.append(request) or app(request, reply)
     variables = {
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
         "AWS_ACCESS_KEY_ID": "dummy",
@@ -56,6 +72,8 @@ def s3(monkeypatch):
     client = boto3.client("s3", endpoint_url=variables["AWS_ENDPOINT_URL"])
     client.create_bucket(Bucket="mill")
     yield client
+    S3FileSystem.clear_instance_cache()  # it would keep this server's address
+    moto_api_backend.reset()  # the buckets belong to the process
     server.stop()
 
 
@@ -64,6 +82,34 @@ def run_with(variables, target, *arguments):
         del os.environ[name]
     os.environ.update(variables)
     target(*arguments)
+
+
+def refuse_deletes(s3):
+    denial = {"Effect": "Deny", "Principal": "*", "Action": "s3:DeleteObject"}
+    statement = denial | {"Resource": "arn:aws:s3:::mill/*"}
+    s3.put_bucket_policy(Bucket="mill", Policy=json.dumps({"Statement": [statement]}))
+
+
+def test_s3_is_read_in_large_pieces_and_written_in_equal_ones(s3, requests):
+    storage = Storage(FILES_URL)
+    content = jsonl(row(str(n), "x" * 4000) for n in range(1050))
+    storage.write("rows", content)
+    requests.clear()
+    with storage.open("rows") as file:
+        assert survey_file(file, CHAT, lambda _: None).rows == 1050
+    methods = [request["REQUEST_METHOD"] for request in requests]
+    assert methods.count("GET") == math.ceil(len(content) / READ_BYTES) == 9
+
+    requests.clear()
+    pieces = [content, b"a", content[:7_000_000], content[:3_000_000]]
+    with storage.writing("uneven") as writer:
+        for piece in pieces:
+            writer.write(piece)
+    parts = [each for each in requests if "partNumber" in each["QUERY_STRING"]]
+    first, second, last = (int(part["CONTENT_LENGTH"]) for part in parts)
+    assert first == second >= last
+    with storage.open("uneven") as file:
+        assert file.read() == b"".join(pieces)
 
 
 def test_files_and_batches_live_in_s3(fleet, s3):
@@ -85,6 +131,15 @@ def test_files_and_batches_live_in_s3(fleet, s3):
     assert len(objects()) == 2
     assert all(key.startswith("some prefix/bodies/") for key in objects())
     assert not (fleet.folder / "data").exists()
+
+    refuse_deletes(s3)
+    with pytest.raises(openai.InternalServerError, match="The file storage failed"):
+        client.files.delete(batch.input_file_id)
+    assert client.files.content(batch.input_file_id).content == jsonl(rows)
+    with pytest.raises(StartupError, match="cannot delete files from s3://mill"):
+        Storage("s3://mill/checked").check()
+    s3.delete_bucket_policy(Bucket="mill")
+    Storage("s3://mill").remove("checked")
 
     with socket.create_connection(("127.0.0.1", fleet.api.port)) as connection:
         connection.sendall(

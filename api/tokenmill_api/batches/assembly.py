@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -44,8 +45,9 @@ async def assemble(ledger: Ledger, storage: Storage, turn: ChoreLease) -> None:
         raise
     finally:
         for path in unused:
-            await storage.run(storage.remove, path)
-            await ledger.forget_draft(path)
+            with suppress(OSError):  # the agenda still has the path
+                await storage.run(storage.remove, path)
+                await ledger.forget_draft(path)
 
 
 def _ending(batch: Batch) -> BatchStatus:

@@ -21,6 +21,7 @@ Arguments = TypeVarTuple("Arguments")
 READ_BYTES = 2**20
 # A writer holds one part in memory. S3 takes 10,000 parts of at least 5 MiB.
 _PART_BYTES = 8 * 2**20
+_S3_OPTIONS = {"fixed_upload_size": True}  # Cloudflare R2 refuses parts of unequal size
 _THREADS = 16
 
 
@@ -36,7 +37,8 @@ class Storage:
         self.public_url = public_url(url) if "://" in url else url
         try:
             if "://" in url:
-                self._files, root = fsspec.url_to_fs(url, use_listings_cache=False)
+                options = _S3_OPTIONS if url.startswith("s3") else {}
+                self._files, root = fsspec.url_to_fs(url, use_listings_cache=False, **options)
             else:
                 self._files, root = LocalFileSystem(), os.path.abspath(url)  # noqa: PTH100
         except (ImportError, ValueError) as error:
@@ -55,14 +57,17 @@ class Storage:
         path = new_file_path()
         try:
             self.write(path, b"")
-            self.remove(path)
         except Exception as error:  # each backend has its own
             raise StartupError(f"cannot write files to {self.public_url}: {error}") from error
+        try:
+            self.remove(path)
+        except Exception as error:
+            raise StartupError(f"cannot delete files from {self.public_url}: {error}") from error
 
     def open(self, path: str, buffer_bytes: int = READ_BYTES) -> BinaryIO:
         # fsspec's own readline copies a whole block for each line.
         raw = self._files.open(f"{self._root}/{path}", "rb", cache_type="none")
-        return io.BufferedReader(raw, buffer_bytes)
+        return _Reader(raw, buffer_bytes)
 
     def create(self, path: str) -> "Writer":
         whole = f"{self._root}/{path}"
@@ -88,9 +93,20 @@ class Storage:
             writer.write(content)
 
     def remove(self, path: str) -> None:
-        """A file or a folder, if it exists."""
+        """A file or a folder, if it exists. Raises if any of it is left."""
+        whole = f"{self._root}/{path}"
         with suppress(FileNotFoundError):
-            self._files.rm(f"{self._root}/{path}", recursive=True)
+            self._files.rm(whole, recursive=True)
+            # s3fs ignores the refusals in a bulk delete, and raises that of a single one.
+            for left in self._files.find(whole):
+                self._files.rm_file(left)
+
+
+class _Reader(io.BufferedReader):
+    def read1(self, size: int = -1, /) -> bytes:
+        """Text is read with this, 8 KiB at a time, and by itself it never fills the buffer."""
+        self.peek()
+        return super().read1(size)
 
 
 class Writer:

@@ -66,8 +66,12 @@ class Files:
             return self._pieces(await self._storage.run(self._storage.open, file.path))
 
     async def delete(self, file: File) -> None:
+        """The bytes go first, so that a file which storage will not delete stays whole."""
+        with self._reporting_faults():
+            await self._storage.run(self._storage.remove, file.path)
         await self._ledger.remove(file.id)
-        await self._discard(file.path)
+        with suppress(StoreUnavailable):
+            await self._ledger.forget_draft(file.path)
 
     async def _pieces(self, content: BinaryIO) -> AsyncIterator[bytes]:
         with content:

@@ -100,7 +100,9 @@ async def download_file(request: Request, file_id: str) -> Response:
 @router.delete("/{file_id}")
 async def delete_file(request: Request, file_id: str) -> Response:
     """A batch that is past validation no longer needs its file."""
-    await front_end(request).files.delete(await find_record(request, File, file_id))
+    parts, file = front_end(request), await find_record(request, File, file_id)
+    await parts.store.check_writable()  # or the bytes would go, and their record stay
+    await despite_a_stop(parts.files.delete(file))
     return json_response({"id": file_id, "object": "file", "deleted": True})
 
 
