@@ -110,6 +110,9 @@ services:
   chores:
     <<: *submitter
     command: chores
+    # A batch's results are sorted in /tmp, which as a tmpfs would hold them all in memory.
+    tmpfs: []
+    volumes: ["cache:/cache", "files:/data", "scratch:/tmp"]
     environment: *submitter-environment
 
   worker:
@@ -230,4 +233,5 @@ volumes:
   grafana:
   prometheus:
   redis:
+  scratch:
   vllm:

@@ -40,5 +40,6 @@ spec:
       volumes:
         - name: cache
           persistentVolumeClaim: {claimName: cache}
+        # On the node's disk, and not `medium: Memory`: chores sort a batch's results here.
         - name: tmp
           emptyDir: {}

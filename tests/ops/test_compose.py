@@ -72,6 +72,12 @@ def test_the_front_end_and_the_chores_share_their_files():
     assert mounts_of(services()["api"])["/data"] == mounts_of(services()["chores"])["/data"]
 
 
+def test_chores_sort_results_on_a_volume_and_not_in_memory():
+    chores = services()["chores"]
+    assert not chores.get("tmpfs") and "TMPDIR" not in chores["environment"]
+    assert "driver_opts" not in read_compose()["volumes"][mounts_of(chores)["/tmp"]]
+
+
 def test_every_mounted_path_exists():
     volumes = (volume for service in services().values() for volume in service["volumes"])
     paths = [Path(volume["source"]) for volume in volumes if volume["type"] == "bind"]

@@ -32,6 +32,12 @@ def test_every_object_fits_its_schema():
         validate(manifests_of("Deployment")["api"] | {"spek": {}})
 
 
+def test_chores_sort_results_on_the_nodes_disk():
+    pod = pod_templates()["chores"]["spec"]
+    mounts = {each["mountPath"]: each["name"] for each in pod["containers"][0]["volumeMounts"]}
+    assert {"name": mounts["/tmp"], "emptyDir": {}} in pod["volumes"]
+
+
 def test_every_selector_finds_the_pods_of_its_own_name():
     pods = {name: pod["metadata"]["labels"] for name, pod in pod_templates().items()}
     for kind in ("Service", "PodDisruptionBudget", "Deployment", "StatefulSet"):
