@@ -14,13 +14,33 @@ tests:
         alertname: TokenmillStoreAway
         exp_alerts:
           - exp_labels: {severity: critical, instance: a}
-            exp_annotations: {summary: "a cannot reach Redis, and takes no jobs."}
+            exp_annotations: {summary: "a cannot write to Redis, and takes no jobs."}
       - {eval_time: 9m, alertname: TokenmillNoFrontEnd}
       - eval_time: 13m
         alertname: TokenmillNoFrontEnd
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: No front end answers scrapes.}
+
+  - name: one node fills up, beside a roomy one and one with no limit, as two front ends see it
+    interval: 1m
+    input_series:
+      - {series: 'tokenmill_store_memory_used_bytes{node="full:6379", instance="a"}', values: 700x4 900x5}
+      - {series: 'tokenmill_store_memory_used_bytes{node="full:6379", instance="b"}', values: 700x4 900x5}
+      - {series: 'tokenmill_store_memory_limit_bytes{node="full:6379", instance="a"}', values: 1000x10}
+      - {series: 'tokenmill_store_memory_limit_bytes{node="full:6379", instance="b"}', values: 1000x10}
+      - {series: 'tokenmill_store_memory_used_bytes{node="roomy:6379", instance="a"}', values: 900x10}
+      - {series: 'tokenmill_store_memory_limit_bytes{node="roomy:6379", instance="a"}', values: 9000x10}
+      - {series: 'tokenmill_store_memory_used_bytes{node="unlimited:6379", instance="a"}', values: 900x10}
+      - {series: 'tokenmill_store_memory_limit_bytes{node="unlimited:6379", instance="a"}', values: 0x10}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: TokenmillStoreMemoryHigh}
+      - eval_time: 8m
+        alertname: TokenmillStoreMemoryHigh
+        exp_alerts:
+          - exp_labels: {severity: warning, node: "full:6379"}
+            exp_annotations:
+              summary: Redis (full:6379) is at 90% of its memory limit, where it refuses new jobs.
 
   - name: a pool at rest or in a cold start is fine, and two front ends make one alert
     interval: 1m

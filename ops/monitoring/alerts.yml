@@ -15,7 +15,17 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach Redis, and takes no jobs."
+          summary: "{{ $labels.instance }} cannot write to Redis, and takes no jobs."
+
+      # A store with no limit has no share to measure: watch its host instead.
+      - alert: TokenmillStoreMemoryHigh
+        expr: |
+          max by (node) (tokenmill_store_memory_used_bytes)
+          / max by (node) (tokenmill_store_memory_limit_bytes > 0) > 0.8
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis ({{ $labels.node }}) is at {{ $value | humanizePercentage }} of its memory limit, where it refuses new jobs."
 
       # No workers and no jobs is a fleet at rest. Ten minutes leaves time for a cold start.
       - alert: TokenmillNoWorkers

@@ -1,8 +1,9 @@
 """GET /metrics: this front end's traffic, and every pool as the store has it at the scrape."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
@@ -10,10 +11,12 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenmill.broker.fleet import PoolState
-from tokenmill.broker.store import StoreUnavailable
+from tokenmill.broker.primaries import Memory
+from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.scaling import wanted_workers
 from tokenmill_api.http.context import front_end
-from tokenmill_api.jobs.pools import Pool
+
+T = TypeVar("T")
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Well inside a scrape's timeout, so that a hung store does not look like a dead front end.
@@ -33,20 +36,41 @@ def metrics_router(registry: CollectorRegistry) -> APIRouter:
     @router.get("/metrics", include_in_schema=False)
     async def metrics(request: Request) -> Response:
         pools = list(front_end(request).pools)
-        states = await asyncio.gather(*map(_read, pools))
+        store = front_end(request).store
+        is_writable, memory, states = await asyncio.gather(
+            _in_time(_is_writable(store)),
+            _read_memory(store),
+            asyncio.gather(*(_in_time(pool.state()) for pool in pools)),
+        )
         names = [pool.model.card.name for pool in pools]
-        scrape = _Scrape(registry, dict(zip(names, states, strict=True)))
+        scrape = _Scrape(registry, dict(zip(names, states, strict=True)), memory, bool(is_writable))
         return Response(generate_latest(scrape), media_type=_CONTENT_TYPE)
 
     return router
 
 
-async def _read(pool: Pool) -> PoolState | None:
+async def _in_time(reading: Awaitable[T]) -> T | None:
     try:
         async with asyncio.timeout(_STORE_SECONDS):
-            return await pool.state()
+            return await reading
     except (StoreUnavailable, TimeoutError):
         return None
+
+
+async def _is_writable(store: Store) -> bool:
+    await store.check_writable()
+    return True
+
+
+async def _read_memory(store: Store) -> dict[str, Memory]:
+    """Of each primary that answers."""
+    primaries = await _in_time(store.primaries()) or []
+    readings = await asyncio.gather(*(_in_time(primary.memory()) for primary in primaries))
+    return {
+        primary.node or "primary": memory
+        for primary, memory in zip(primaries, readings, strict=True)
+        if memory
+    }
 
 
 @dataclass(frozen=True)
@@ -55,14 +79,30 @@ class _Scrape(Collector):
 
     registry: CollectorRegistry
     states: Mapping[str, PoolState | None]
+    memory: Mapping[str, Memory]
+    is_writable: bool
 
     def collect(self) -> Iterator[Metric]:
         yield from self.registry.collect()
-        is_up = all(self.states.values())
-        yield GaugeMetricFamily("tokenmill_store_up", "1 if the store answered.", is_up)
+        is_up = self.is_writable and all(self.states.values())
+        yield GaugeMetricFamily("tokenmill_store_up", "1 if the store takes writes.", is_up)
+        yield from _memory_gauges(self.memory)
         known = {model: state for model, state in self.states.items() if state}
         yield from _worker_gauges(known)
         yield from _lane_gauges(known)
+
+
+def _memory_gauges(memory: Mapping[str, Memory]) -> list[Metric]:
+    used = GaugeMetricFamily(
+        "tokenmill_store_memory_used_bytes", "What counts against maxmemory.", labels=["node"]
+    )
+    limit = GaugeMetricFamily(
+        "tokenmill_store_memory_limit_bytes", "maxmemory, or 0 for none.", labels=["node"]
+    )
+    for node, reading in memory.items():
+        used.add_metric([node], reading.used_bytes)
+        limit.add_metric([node], reading.limit_bytes)
+    return [used, limit]
 
 
 def _worker_gauges(states: Mapping[str, PoolState]) -> list[Metric]:
