@@ -201,6 +201,7 @@ def outlives_its_first_turns(fleet, brief, lasting, model, *clients):
     assert "Early?" not in stored(*clients)
 
 
+@pytest.mark.slow
 def test_nothing_is_left_after_the_last_retention(running, responses):
     running.store.client.delete(*running.store.client.keys("*conversation*"), "none")
     brief = running.start_api(retention_seconds=2).client().responses
