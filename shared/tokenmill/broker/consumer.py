@@ -1,22 +1,24 @@
 """A worker's side of the queue: one exchange that renews, writes, hands back and claims."""
 
 import asyncio
+import copy
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.keys import Kind, pool_key
-from tokenmill.broker.log import LogReader
+from tokenmill.broker.log import LogReader, events_in
 from tokenmill.broker.matching import Abilities, features_offered
+from tokenmill.broker.shards import shard_of
 from tokenmill.broker.store import Store, StoreUnavailable
-from tokenmill.events import Event, decode_event
+from tokenmill.events import Event, Prefilled, Token, decode_event
 from tokenmill.jobs import FORMAT_VERSION, Job, Status
 
 T = TypeVar("T")
@@ -30,7 +32,7 @@ class Write(msgspec.Struct, array_like=True):
     job_id: str
     lease: str
     length_before: int
-    """The entries of the log that precede `events`."""
+    """The events of the log that precede `events`."""
     events: list[str]
     """Encoded, so that the script can append them as they are."""
     generated_tokens: int
@@ -51,6 +53,10 @@ class Write(msgspec.Struct, array_like=True):
     that has `outgrown` this worker is handed back if a larger one can run it, and else stays."""
     lacks: Sequence[str] = ()
     """The features for want of which the job is handed back."""
+    mark: str = ""
+    """The log's mark after `events`, which then make one entry. Without it, each makes its own."""
+    is_partial: bool = False
+    """More events wait for the next write."""
 
 
 class Room(msgspec.Struct):
@@ -71,7 +77,7 @@ class Claim:
     lease: str
     record: bytes
     entries: list[bytes]
-    """The log, or nothing if it is too long to come with a claim."""
+    """The log's events, or nothing if it is too long to come with a claim."""
     log_length: int
     priority: int
     """That of its lane, or a more urgent one if its lane was starving."""
@@ -81,6 +87,10 @@ class Claim:
     """Its last worker was lost."""
     is_out_of_faults: bool = False
     """It has had all the faults that it may, so the next is its own if the worker is sound."""
+    is_heard: bool = True
+    """A stream listens to it."""
+    mark: bytes | None = None
+    """That of its log, or None if the log must have an entry for each event."""
 
     def read(self) -> tuple[Job, list[Event]]:
         """The job and its log so far. Raises ValueError for what this release cannot read."""
@@ -88,6 +98,24 @@ class Claim:
         if job.version > FORMAT_VERSION:
             raise ValueError(f"its format version is {job.version}, above {FORMAT_VERSION}")
         return job, [decode_event(entry) for entry in self.entries]
+
+
+class Waiting(NamedTuple):
+    """The most urgent lane of a shard in which a job waits that the worker could run."""
+
+    priority: int
+    seconds: float
+    """The longest wait in that lane."""
+
+
+class Survey(NamedTuple):
+    """What a heartbeat learns about the shard as a whole."""
+
+    interactive_jobs: int
+    """That are running."""
+    workers: int
+    shards: list[str]
+    """The model's others, from its first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,10 +127,16 @@ class ExchangeResult:
     """When some worker's leases run out, unless it renews them."""
     has_left: bool = False
     """The worker is out of the fleet, and no job is left to it."""
+    is_full: bool = False
+    """The store now takes the worker to have no room."""
+    unheard: Collection[str] = ()
+    """Of the jobs that were written, those to which no stream listens."""
+    waiting: Waiting | None = None
+    survey: Survey | None = None
 
 
 class Consumer:
-    """One worker process in one pool."""
+    """One worker process in one shard. It reads the logs of any shard of the model."""
 
     def __init__(
         self,
@@ -118,7 +152,8 @@ class Consumer:
     ) -> None:
         """`fingerprint` is the exact one. By default the worker takes all that fits `capacity`."""
         self._store = store
-        self._pool = pool
+        self._first_shard = self.shard = pool
+        self._worker_id = worker_id
         self._lease_seconds = lease_seconds
         self.wake_channel = pool_key(pool, Kind.WAKE, worker_id)
         self.weights = weights
@@ -137,6 +172,12 @@ class Consumer:
             "capacity": capacity,
         }
 
+    def in_shard(self, shard: str) -> Self:
+        """The same worker in another shard of its model."""
+        other = copy.copy(self)
+        other.shard, other.wake_channel = shard, pool_key(shard, Kind.WAKE, self._worker_id)
+        return other
+
     async def exchange(
         self,
         writes: Sequence[Write],
@@ -148,6 +189,9 @@ class Consumer:
         draining: bool = False,
         finishing: bool = False,
         lost: bool = False,
+        may_claim: bool = True,
+        peeks: bool = False,
+        reluctance: float = 0.0,
     ) -> ExchangeResult:
         """Renews all of this worker's leases. `room` has an entry for each lane.
 
@@ -158,6 +202,9 @@ class Consumer:
         A worker that is `draining` keeps and claims only the jobs that the others cannot continue
         for their weights, and is out of the fleet once it has none. It says that it is
         `finishing` after a first such exchange has left it with some.
+
+        A worker that `peeks` is told what it leaves waiting. When the store chooses a worker to
+        wake, this one counts as having `reluctance` fewer free places.
         """
         if report:
             report = msgspec.structs.replace(
@@ -169,7 +216,7 @@ class Consumer:
         # Random, because a counter repeats when the store loses its last writes.
         lease = secrets.token_hex(8)
         request = self._constants | {
-            "writes": writes,
+            "writes": list(map(_describe, writes)),
             "room": room,
             "new_lease": lease,
             "report": msgspec.json.encode(report).decode() if report else "",
@@ -178,31 +225,78 @@ class Consumer:
             "lost": lost,
             "draining": draining,
             "finishing": finishing,
+            "may_claim": may_claim,
+            "peeks": peeks,
+            "reluctance": reluctance,
             "reap": self._store.settled,
         }
-        gone, claims, next_expiry_ms, has_left = await self._store.run(
-            "exchange", self._pool, msgspec.json.encode(request)
-        )
+        events = ("\n".join(write.events) for write in writes)
+        reply = await self._store.run("exchange", self.shard, msgspec.json.encode(request), *events)
+        gone, claims, next_expiry_ms, has_left, is_full, unheard, waiting, survey = reply
         return ExchangeResult(
             [job_id.decode() for job_id in gone],
-            [
-                Claim(id_.decode(), lease, record, log, length, priority, *map(bool, flags))
-                for id_, record, log, length, priority, *flags in claims
-            ],
+            [_read_claim(lease, *fields) for fields in claims],
             next_expiry_ms / 1000,
             bool(has_left),
+            bool(is_full),
+            {job_id.decode() for job_id in unheard},
+            Waiting(waiting[0], waiting[1] / 1000) if waiting else None,
+            Survey(survey[0], survey[1], [each.decode() for each in survey[2]]) if survey else None,
         )
 
-    async def read_log(self, job_id: str) -> list[Event]:
+    async def read_log(self, job_id: str, *, with_logprobs: bool = True) -> list[Event]:
         """A whole log, page by page. Waits out an outage."""
-        reader, log = LogReader(self._store, self._pool, job_id), []
+        reader = LogReader(self._store, shard_of(self._first_shard, job_id), job_id)
+        log: list[Event] = []
         while reader.has_more:
-            log += await _patiently(reader.read_page)
+            page = await _patiently(reader.read_page)
+            log += page if with_logprobs else map(_without_logprobs, page)
         return log
 
     async def begin_last_attempt(self, job_id: str, lease: str) -> None:
         """Says that every other job on the worker is known to be sound. Waits out an outage."""
-        await _patiently(partial(self._store.run, "begin_last_attempt", self._pool, job_id, lease))
+        shard = shard_of(self._first_shard, job_id)
+        await _patiently(partial(self._store.run, "begin_last_attempt", shard, job_id, lease))
+
+
+def _describe(write: Write) -> list[object]:
+    """As writes.lua reads it. What few writes have comes last, and only in those."""
+    fields: list[object] = [
+        write.job_id,
+        write.lease,
+        write.length_before,
+        str(write.length_before + len(write.events)),
+        write.mark,
+        str(write.generated_tokens),
+        str(write.finished_choices),
+        write.needed_tokens is not None and str(write.needed_tokens),
+        write.context_tokens is not None and str(write.context_tokens),
+    ]
+    if write.ending or write.hands_back or write.cause or write.is_partial:
+        names = ("ending", "hands_back", "is_cut_short", "cause", "lacks", "is_partial")
+        fields.append({name: it for name in names if (it := getattr(write, name)) is not None})
+    return fields
+
+
+def _read_claim(
+    lease: str,
+    job_id: bytes,
+    record: bytes,
+    entries: list[bytes],
+    length: int,
+    priority: int,
+    mark: bytes | None,
+    *flags: int,
+) -> Claim:
+    is_suspect, failed_over, is_out_of_faults, is_heard = map(bool, flags)
+    log = (events_in(entries), length)
+    tries = (is_suspect, failed_over, is_out_of_faults)
+    return Claim(job_id.decode(), lease, record, *log, priority, *tries, is_heard, mark)
+
+
+def _without_logprobs(event: Event) -> Event:
+    has_logprobs = isinstance(event, Token | Prefilled) and event.logprobs
+    return msgspec.structs.replace(event, logprobs=None) if has_logprobs else event
 
 
 async def _patiently(call: Callable[[], Awaitable[T]]) -> T:

@@ -1,11 +1,14 @@
 """A pool as seen from outside: its workers and its backlog."""
 
+import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.matching import Abilities
+from tokenmill.broker.shards import shard_of
 from tokenmill.broker.store import Store
 from tokenmill.jobs import Lane, Status
 
@@ -83,6 +86,8 @@ class PoolState:
     workers: list[WorkerReport]
     lanes: list[LaneState]
     unserved: list[Unserved] = field(default_factory=list)
+    shards: dict[str, list[LaneState]] = field(default_factory=dict)
+    """The lanes of each, of which `lanes` is the sum."""
 
     @property
     def backlog(self) -> list[LaneState]:
@@ -91,24 +96,55 @@ class PoolState:
 
 
 async def read_pool(store: Store, pool: str) -> PoolState:
-    reports, lanes, lines = await store.run("read_pool", pool)
+    """A model's shards together. Every worker is in all of them, so the first names the workers."""
+    reports, lanes, lines, others = await store.run("read_pool", pool, 0)
+    ids = [each.decode() for each in others]
+    replies = await asyncio.gather(*(store.run("read_pool", shard, 1) for shard in ids))
+    shards, unserved = {}, list[Unserved]()
+    for shard, reply in zip([pool, *ids], [(reports, lanes, lines), *replies], strict=True):
+        its_lines = [msgspec.json.decode(line, type=Unserved) for line in reply[2]]
+        shards[shard] = [_lane_state(its_lines, *lane) for lane in reply[1]]
+        unserved += its_lines
     workers = [msgspec.json.decode(report, type=WorkerReport) for report in reports]
-    unserved = [msgspec.json.decode(line, type=Unserved) for line in lines]
-    states = []
-    for name, unfinished, waiting, waited_ms, served_ms in lanes:
-        lane = Lane(name.decode())
-        stuck = min(sum(line.jobs for line in unserved if line.lane is lane), waiting)
-        states.append(
-            LaneState(lane, unfinished, waiting, waited_ms / 1000, stuck, served_ms / 1000)
-        )
     return PoolState(
         sorted(workers, key=lambda worker: worker.started_at),
-        states,
-        sorted(unserved, key=lambda line: (line.lane.priority, line.affinity)),
+        [_add_lanes(each) for each in zip(*shards.values(), strict=True)],
+        _add_lines(unserved),
+        shards,
     )
+
+
+def _lane_state(
+    lines: list[Unserved], name: bytes, unfinished: int, waiting: int, waited: int, served: int
+) -> LaneState:
+    lane = Lane(name.decode())
+    stuck = min(sum(line.jobs for line in lines if line.lane is lane), waiting)
+    return LaneState(lane, unfinished, waiting, waited / 1000, stuck, served / 1000)
+
+
+def _add_lanes(parts: Sequence[LaneState]) -> LaneState:
+    return LaneState(
+        parts[0].lane,
+        sum(part.unfinished for part in parts),
+        sum(part.waiting for part in parts),
+        max(part.oldest_waiting_seconds for part in parts),
+        sum(part.unserved for part in parts),
+        max(part.oldest_served_seconds for part in parts),
+    )
+
+
+def _add_lines(lines: list[Unserved]) -> list[Unserved]:
+    """One for each lane and affinity, with the time of the shard that found it first."""
+    added: dict[tuple[int, str], Unserved] = {}
+    for line in sorted(lines, key=lambda line: line.since_ms):
+        name = (line.lane.priority, line.affinity)
+        first = added.get(name)
+        added[name] = msgspec.structs.replace(first, jobs=first.jobs + line.jobs) if first else line
+    return [added[name] for name in sorted(added)]
 
 
 async def read_status(store: Store, pool: str, job_id: str) -> Status | None:
     """None for a job that has been deleted."""
-    status = await store.command("HGET", pool_key(pool, Kind.JOB, job_id), "status")
+    key = pool_key(shard_of(pool, job_id), Kind.JOB, job_id)
+    status = await store.command("HGET", key, "status")
     return Status(status.decode()) if status else None

@@ -4,9 +4,9 @@ Waiting jobs with the same needs share a line, whose name is their affinity:
 
     <fingerprint>[+<weights>][;<feature>]...[;uses=<use>]...[;context=<tokens>][;not=<worker>]...
 
-The weights are the last that wrote to the job's log. A feature is `plugin=<name>` or
-`format=<version>`. `uses` is set by a worker whose engine refuses that, `context` by one that is
-too small for the job, and `not` by one that had a fault in it.
+The weights are the last that wrote to the job's log. A feature is `plugin=<name>`,
+`format=<version>` or `log=<format>`. `uses` is set by a worker whose engine refuses that, `context`
+by one that is too small for the job, and `not` by one that had a fault in it.
 
 A worker of release 1 looks only at the lines that have no `;`. It knows a model by its exact
 fingerprint, so that is the one in a line's name, and the `lines` key has the other.
@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from tokenmill.broker.log import LOG_FORMAT
 from tokenmill.engines import uses_of
 from tokenmill.jobs import FORMAT_VERSION, Job
 
@@ -47,7 +48,8 @@ class Abilities(msgspec.Struct, frozen=True, kw_only=True):
 def features_offered(plugins: Iterable[str] | None) -> tuple[str, ...]:
     """An engine that does not state its plugins is offered the jobs of all."""
     formats = (f"format={version}" for version in range(2, FORMAT_VERSION + 1))
-    return (*formats, *([_ANY_PLUGIN] if plugins is None else map(_plugin, plugins)))
+    named = [_ANY_PLUGIN] if plugins is None else map(_plugin, plugins)
+    return (*formats, f"log={LOG_FORMAT}", *named)
 
 
 def features_needed(job: Job) -> list[str]:

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -178,6 +178,15 @@ class Store:
                 await self._reconnect()  # either side may be the one that was left behind
                 return True
         return False
+
+    async def servers_of(self, keys: Iterable[str]) -> list[str]:
+        """A name for the server that holds each key."""
+        if not isinstance(self._client, RedisCluster):
+            return ["" for _ in keys]
+        with self._watch():
+            await self._client.initialize()
+            nodes: list[Any] = [self._client.get_node_from_key(key) for key in keys]
+        return [node.name for node in nodes]
 
     def _sentinel_pool(self) -> SentinelConnectionPool | None:
         pool = getattr(self._client, "connection_pool", None)

@@ -6,7 +6,7 @@
 OLD_NAMES = {
     "assembly": "engine.build",
     "courier": "serving.exchange",
-    "courier:Courier": "serving.exchange:Exchanger",
+    "courier:Courier": "compat.courier:Courier",
     "engine:BatchingEngine": "engine.batching:BatchingEngine",
     "forward": "engine.passes",
     "holdings": "serving.held_jobs",

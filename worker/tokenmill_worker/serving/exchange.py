@@ -3,34 +3,34 @@
 import asyncio
 import logging
 import math
+import random
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
 
-from tokenmill.broker.consumer import Consumer, ExchangeResult, Room
+from tokenmill.broker.consumer import Consumer, ExchangeResult, Room, Survey, Write
 from tokenmill.broker.fleet import WorkerReport
-from tokenmill.broker.store import StoreUnavailable
-from tokenmill.jobs import Lane
+from tokenmill.broker.subscriber import Listener
+from tokenmill_worker.serving.claim_order import ClaimOrder, ShardDemand
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.held_jobs import HeldJobs
 from tokenmill_worker.serving.observer import Observer
+from tokenmill_worker.serving.pacing import Urgency
+from tokenmill_worker.serving.room import no_room
+from tokenmill_worker.serving.shard_exchange import Departure, ShardExchange
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 0.1
-_SHORTEST_WAIT_SECONDS = 0.02
 _LONGEST_HEARTBEAT_SECONDS = 1.0
-_HAND_BACK_SECONDS = 5.0
 # In a step this long a worker claims nothing: it may be hung, and a job is better off waiting.
 _LONG_STEP_SECONDS = 1.0
-
-_HANDED_BACK = "left the fleet and handed back %d jobs"
-_NOT_HANDED_BACK = "could not hand jobs back; they move on when their leases run out"
+# A job in another shard makes a worker look this much fuller, so that its jobs gather in one.
+_PLACES_A_JOB_ELSEWHERE = 0.25
+# Less than a place, so it only decides between workers that are equally full.
+_MOST_JITTER = 0.1
 
 
 class Exchanger:
-    """Lives on an event loop of its own thread. It is the listener on the worker's wake channel."""
+    """Lives on an event loop of its own thread, and has the worker in every shard of its model."""
 
     def __init__(
         self,
@@ -41,127 +41,152 @@ class Exchanger:
         report: Callable[[int], WorkerReport],
         observer: Observer,
         finish_seconds: float = 0.0,
+        listen: Callable[[Consumer, Listener], Awaitable[None]] | None = None,
     ) -> None:
-        """`report` is given the number of jobs held."""
-        self._consumer = consumer
+        """`report` is given the number of jobs held. `listen` delivers a shard's wake channel."""
+        self.heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
+        self.held_jobs = HeldJobs(consumer, engine_loop, observer, self._on_change)
+        self.departure = Departure(finish_seconds)
         self._engine_loop = engine_loop
-        self._heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
         self._report = report
         self._observer = observer
-        self._wanted = asyncio.Event()
-        self._held_jobs = HeldJobs(consumer, engine_loop, observer, self._wanted.set)
-        self._next_heartbeat = -math.inf
-        self._finish_seconds = finish_seconds
-        self._is_leaving = self._is_finishing = self._is_hurried = self._has_left = False
-        self._is_lost = False
+        self._listen = listen
+        self._order = ClaimOrder()
+        self._shards: dict[str, ShardExchange] = {}
+        self._first = self._add_shard(consumer)
+        self._tasks = asyncio.TaskGroup()
+        self._handed_back: list[int | None] = []
+        self._next_upkeep = -math.inf
 
     @property
     def sickness(self) -> str | None:
         """Why `run` has returned, if it was not asked to."""
-        return self._held_jobs.health.sickness
+        return self.held_jobs.health.sickness
 
     def on_step(self, events: StepEvents) -> None:
-        self._held_jobs.record(events)
+        self.held_jobs.record(events)
         self._observer.on_step(events)
-        self._wanted.set()
+        self.review()
 
-    def on_message(self, message: bytes) -> None:
-        if message:
-            self._held_jobs.health.on_completed_elsewhere(message.decode())
-        self._wanted.set()
-
-    def on_subscribed(self) -> None:
-        self._wanted.set()
-
-    def on_tick(self) -> None:
-        pass
+    def on_wake(self, shard: str) -> None:
+        self._order.demands[shard].is_woken = True
+        self._forget_misfits()  # the job that stands in the way may have gone since
 
     def leave(self, *, at_once: bool = False) -> None:
         """Makes `run` write what it has, hand its jobs back and return.
 
         Unless `at_once`, it first finishes those that the others cannot continue for their weights.
         """
-        self._is_leaving = True
-        self._is_hurried |= at_once
-        self._wanted.set()
+        self.departure.is_asked_for = True
+        self.departure.is_hurried |= at_once
+        for shard in self._shards.values():
+            shard.schedule(Urgency.NOW)
 
     def on_engine_lost(self) -> None:
         """Leaves at once. Its jobs fare as if the worker had died, since one may be the cause."""
-        self._is_lost = True
+        self.departure.is_lost = True
         self.leave(at_once=True)
 
     async def run(self) -> None:
-        health = self._held_jobs.health
-        await self._exchange_until(lambda: self._is_leaving or bool(health.sickness))
-        is_hurried = self._is_hurried or not self._finish_seconds
-        if is_hurried or health.is_broken or await self._drain():
-            await self._hand_everything_back()
+        async with self._tasks:
+            self._tasks.create_task(self._run_in(self._first))
+        if None in self._handed_back:
+            logger.warning("could not hand jobs back; they move on when their leases run out")
+        else:
+            count = sum(filter(None, self._handed_back))
+            logger.info("left the fleet and handed back %d jobs", count)
 
-    async def _exchange_until(self, is_done: Callable[[], bool], *, draining: bool = False) -> None:
-        loop = asyncio.get_running_loop()
-        while not (is_done() or self._held_jobs.health.is_broken):
-            self._wanted.clear()
-            try:
-                reply = await self._exchange(draining)
-            except StoreUnavailable:
-                # A heartbeat also finds any claims that were in the reply that was lost.
-                self._next_heartbeat = -math.inf
-                await asyncio.sleep(_RETRY_SECONDS)
-                continue
-            if not is_done():
-                wait = min(self._next_heartbeat - time.monotonic(), reply.next_expiry_seconds)
-                timer = loop.call_later(max(wait, _SHORTEST_WAIT_SECONDS), self._wanted.set)
-                await self._wanted.wait()
-                timer.cancel()
+    def review(self) -> None:
+        """Tells each shard when its next exchange is due."""
+        now, urgencies = time.monotonic(), self.held_jobs.urgencies()
+        wanted = self._next_shard(now)
+        is_stale = not wanted and any(each.is_said_to_be_full for each in self._shards.values())
+        room = self._room() if wanted or is_stale else no_room()
+        for name, shard in self._shards.items():
+            demand = self._order.demands[name]
+            wants_claim = demand.is_woken or (name == wanted and demand.may_fit(room))
+            has_room_to_tell = is_stale and shard.is_said_to_be_full and room[-1].sequences > 0
+            is_due = wants_claim or has_room_to_tell
+            is_new_sickness = self.sickness and not shard.is_draining
+            shard.schedule(
+                Urgency.NOW if is_new_sickness else urgencies.get(name, Urgency.HEARTBEAT),
+                now + self._order.busy_seconds(now) if is_due else math.inf,
+            )
 
-    async def _exchange(self, draining: bool) -> ExchangeResult:
-        is_heartbeat = time.monotonic() >= self._next_heartbeat
-        is_stuck = self._engine_loop.busy_seconds > _LONG_STEP_SECONDS
-        writes = self._held_jobs.writes()
-        reply = await self._consumer.exchange(
-            writes,
-            [Room(0, 0) for _ in Lane] if is_stuck else self._held_jobs.room(),
-            report=self._report(self._held_jobs.num_running) if is_heartbeat else None,
-            reconcile=is_heartbeat,
-            draining=draining,
-            finishing=self._is_finishing,
-        )
-        self._held_jobs.apply(writes, reply)
-        self._is_finishing, self._has_left = draining, reply.has_left
-        if is_heartbeat:
-            self._next_heartbeat = time.monotonic() + self._heartbeat_seconds
-            self._held_jobs.shed_overgrown()
-            self._held_jobs.health.probe_if_in_doubt()
+    async def exchange(
+        self, shard: ShardExchange, writes: list[Write], *, is_heartbeat: bool
+    ) -> ExchangeResult:
+        """It claims too, if this is the shard whose turn it is."""
+        now, name, held = time.monotonic(), shard.name, self.held_jobs
+        demand, is_free = self._order.demands[name], not self._order.busy_seconds(now)
+        may_claim = is_free and not shard.is_away and self._next_shard(now) in (None, name)
+        if may_claim:
+            self._order.begin(name, now)
+        demand.is_woken &= not is_free
+        num_jobs, room = held.num_jobs_by_shard(), self._room()
+        elsewhere = num_jobs.total() - num_jobs[name]
+        try:
+            reply = await shard.consumer.exchange(
+                writes,
+                room,
+                report=self._report(held.num_running) if is_heartbeat else None,
+                reconcile=is_heartbeat,
+                draining=shard.is_draining,
+                finishing=shard.is_finishing,
+                may_claim=may_claim,
+                peeks=True,
+                reluctance=elsewhere * _PLACES_A_JOB_ELSEWHERE + random.uniform(0, _MOST_JITTER),
+            )
+        finally:
+            self._order.end(name)
+        demand.waiting = reply.waiting
+        if reply.claims:
+            demand.claimed_at = now
+        if may_claim:
+            demand.too_little = None if reply.claims else room
+        shard.is_said_to_be_full = reply.is_full
+        held.apply(writes, reply)
+        if reply.survey:
+            self._on_heartbeat(reply.survey)
         return reply
 
-    async def _drain(self) -> bool:
-        """Whether jobs are left to hand back, to a store that answers."""
-        held, count = self._held_jobs, self._held_jobs.num_running
-        exchange_until = partial(self._exchange_until, draining=True)
-        self._next_heartbeat = -math.inf
-        try:
-            await asyncio.wait_for(exchange_until(lambda: self._is_finishing), _HAND_BACK_SECONDS)
-        except TimeoutError:
-            logger.warning(_NOT_HANDED_BACK)
-            return False
-        if self._has_left:
-            logger.info(_HANDED_BACK, count)
-            return False
-        message = "finishing %d jobs that need these weights, for up to %g s (--finish-seconds)"
-        logger.info(message, held.num_running, self._finish_seconds)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._finish_seconds):
-                await exchange_until(lambda: self._has_left or self._is_hurried)
-        return True
+    def _on_heartbeat(self, survey: Survey) -> None:
+        self._order.num_workers = survey.workers
+        for name in survey.shards:
+            if name not in self._shards and not self.departure.is_asked_for:
+                shard = self._add_shard(self._first.consumer.in_shard(name))
+                self._tasks.create_task(self._run_in(shard))
+        if (now := time.monotonic()) >= self._next_upkeep:
+            self._next_upkeep = now + 0.9 * self.heartbeat_seconds
+            self.held_jobs.shed_overgrown()
+            self.held_jobs.health.probe_if_in_doubt()
 
-    async def _hand_everything_back(self) -> None:
-        writes, count = self._held_jobs.writes(), self._held_jobs.num_running
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_HAND_BACK_SECONDS):
-                while True:
-                    with suppress(StoreUnavailable):
-                        await self._consumer.exchange(writes, [], leaving=True, lost=self._is_lost)
-                        logger.info(_HANDED_BACK, count)
-                        return
-                    await asyncio.sleep(_RETRY_SECONDS)
-        logger.warning(_NOT_HANDED_BACK)
+    def _add_shard(self, consumer: Consumer) -> ShardExchange:
+        self._order.demands[consumer.shard] = ShardDemand()
+        shard = self._shards[consumer.shard] = ShardExchange(consumer, self)
+        return shard
+
+    async def _run_in(self, shard: ShardExchange) -> None:
+        listening = asyncio.gather(*[self._listen(shard.consumer, shard)] if self._listen else ())
+        try:
+            self._handed_back.append(await shard.run())
+        finally:
+            listening.cancel()
+
+    def _next_shard(self, now: float) -> str | None:
+        for name, shard in self._shards.items():
+            if shard.is_away or shard.has_left:
+                self._order.demands[name].forget()
+        return self._order.next_shard(self.held_jobs.num_jobs_by_shard, now)
+
+    def _room(self) -> list[Room]:
+        is_stuck = self._engine_loop.busy_seconds > _LONG_STEP_SECONDS
+        return no_room() if is_stuck else self.held_jobs.room()
+
+    def _on_change(self) -> None:
+        self._forget_misfits()
+        self.review()
+
+    def _forget_misfits(self) -> None:
+        for demand in self._order.demands.values():
+            demand.too_little = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -9,14 +10,25 @@ from typing import Any
 from tokenmill.broker.consumer import Claim, Consumer, ExchangeResult, Room, Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.events import Ended, Event
-from tokenmill.jobs import Lane, Status
+from tokenmill.jobs import Status, pool_of
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.health import Health, may_be_the_workers
 from tokenmill_worker.serving.leases import JobLease, LeaseState
 from tokenmill_worker.serving.observer import Observer
-from tokenmill_worker.serving.room import credit_sharing, displaced, free_room, is_discounted
+from tokenmill_worker.serving.pacing import Urgency, bounded_writes, urgency_of
+from tokenmill_worker.serving.room import (
+    credit_sharing,
+    displaced,
+    free_room,
+    is_discounted,
+    no_room,
+)
 
 logger = logging.getLogger(__name__)
+
+# For each choice, more than a worker generates between two heartbeats. After a failover these are
+# written one by one, or a job that kills its workers would gain a token on each, and no strike.
+_RETRACED_TOKENS = 256
 
 
 class HeldJobs:
@@ -42,6 +54,7 @@ class HeldJobs:
         self._on_change = on_change
         self._leases: dict[str, JobLease] = {}
         self._refusals: dict[str, Write] = {}
+        self._early_news: deque[str] = deque(maxlen=self._capacity.sequences)
         self.health = Health(engine_loop, self._on_probed)
         self._has_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -50,12 +63,42 @@ class HeldJobs:
     def num_running(self) -> int:
         return sum(not lease.ending for lease in self._leases.values())
 
-    def writes(self) -> list[Write]:
-        return [*(lease.to_write() for lease in self._leases.values()), *self._refusals.values()]
+    @property
+    def num_heard(self) -> int:
+        return sum(lease.is_heard for lease in self._leases.values())
+
+    def leases_in(self, shard: str | None) -> list[JobLease]:
+        return [lease for lease in self._leases.values() if shard in (None, lease.shard)]
+
+    def num_jobs_by_shard(self) -> Counter[str]:
+        return Counter(lease.shard for lease in self._leases.values() if lease.takes_room)
+
+    def urgencies(self) -> dict[str | None, Urgency]:
+        """For each shard, that of its most urgent job."""
+        found = dict.fromkeys(map(pool_of, self._refusals), Urgency.NOW)
+        for lease in self._leases.values():
+            if (urgency := urgency_of(lease)) > found.get(lease.shard, Urgency.HEARTBEAT):
+                found[lease.shard] = urgency
+        return found
+
+    def writes(self, shard: str | None = None, least: Urgency = Urgency.HEARTBEAT) -> list[Write]:
+        """For the jobs that are at least so urgent, in one shard or in all."""
+        leases = [lease for lease in self.leases_in(shard) if urgency_of(lease) >= least]
+        for lease in leases:
+            lease.has_news = False
+        refusals = (it for it in self._refusals.values() if shard in (None, pool_of(it.job_id)))
+        return [*bounded_writes(leases), *refusals]
+
+    def note_news(self, job_id: str) -> None:
+        """The job has been cancelled, or has gained a listener. The next write finds out which."""
+        if lease := self._leases.get(job_id):
+            lease.has_news = True
+        else:  # its claim may be on the way
+            self._early_news.append(job_id)
 
     def room(self) -> list[Room]:
         if self.health.is_in_doubt:
-            return [Room(0, 0) for _ in Lane]
+            return no_room()
         credit_sharing(*self._engine_loop.cache_use)
         return free_room(self._leases.values(), self._capacity)
 
@@ -83,6 +126,7 @@ class HeldJobs:
         for write in writes:
             if lease := self._leases.get(write.job_id):
                 lease.confirm(write)
+                lease.is_heard = write.job_id not in reply.unheard
                 if write.cause == "outgrown":  # and no worker is larger
                     lease.log_withheld()
                     self._on_change()
@@ -125,6 +169,10 @@ class HeldJobs:
             lease.logged, lease.weights = claim.log_length, self._consumer.weights
             lease.max_model_len = self._abilities.max_model_len
             lease.is_out_of_faults = claim.is_out_of_faults
+            lease.mark, lease.is_heard = claim.mark, claim.is_heard
+            lease.has_news = job.id in self._early_news
+            if claim.failed_over:
+                lease.retraces_until = claim.log_length + _RETRACED_TOKENS * job.num_choices
             self._leases[job.id] = lease
             if len(log) == claim.log_length:
                 lease.replay(log)
@@ -166,7 +214,7 @@ class HeldJobs:
         """For a job whose log is too long to come with its claim, and for a suspect."""
         if len(log) < lease.logged:
             try:
-                log = await self._consumer.read_log(lease.job.id)
+                log = await self._consumer.read_log(lease.job.id, with_logprobs=False)
             except ValueError as error:
                 lease.fault = Ended(*_unreadable(error))
                 if lease.is_last_try:
@@ -176,6 +224,7 @@ class HeldJobs:
                 return
             if len(log) != lease.logged or isinstance(log[-1], Ended):
                 lease.advance(LeaseState.STOPPED)  # it is no longer as it was claimed
+                self._on_change()
                 return
             lease.replay(log)
             if self._declines(lease):

@@ -1,16 +1,22 @@
 """A job that a worker holds: how far it has come, and what it still owes the log."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from itertools import accumulate, takewhile
 
 import msgspec
 
 from tokenmill.broker.consumer import Write
 from tokenmill.broker.footprint import Footprint
+from tokenmill.broker.log import mark_after
 from tokenmill.broker.matching import context_needed
 from tokenmill.events import Ended, Event, Finished, Prefilled, Token, encode_event
-from tokenmill.jobs import Job
+from tokenmill.jobs import Job, pool_of
+
+# What an entry costs the store beside its events, as a number of bytes that cost the same.
+_ENTRY_BYTES = 256
 
 
 class LeaseState(IntEnum):
@@ -38,7 +44,7 @@ class JobLease:
     state: LeaseState = LeaseState.RUNNING
     """Changed only by `advance`."""
     logged: int = 0
-    """Entries that the store has confirmed."""
+    """Events that the store has confirmed."""
     unconfirmed: list[str] = field(default_factory=list)
     ending: Ended | None = None
     generated_tokens: int = 0
@@ -63,12 +69,26 @@ class JobLease:
     withheld: list[Event] = field(default_factory=list, init=False)
     """From the token that fills this worker's context on. A larger worker would not end the choice
     there, so these are logged only once the store has said that there is none."""
+    shard: str = field(default="", init=False)
+    mark: bytes | None = field(default=None, init=False)
+    """After the confirmed events. None if the log must have an entry for each event."""
+    unconfirmed_bytes: int = field(default=0, init=False)
+    is_heard: bool = field(default=True, init=False)
+    """A stream listens to the job, as of its last write."""
+    has_news: bool = field(default=False, init=False)
+    """The store has asked for a write, whose reply says what has become of the job."""
+    owes_first_token: bool = field(default=False, init=False)
+    """It has progressed, and the store does not know that yet."""
+    retraces_until: int = field(default=0, init=False)
+    """Up to this length of its log, the job may be repeating what its last worker did not log."""
+    _logged_counts: tuple[int, int] = field(default=(0, 0), init=False)  # tokens and finishes
     _named_weights: str = field(default="", init=False)
     _output_lengths: dict[int, int] = field(default_factory=dict, init=False)  # of open choices
     _first_context: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self._first_context = context_needed(self.job)
+        self.shard = pool_of(self.job.id) or ""
 
     def advance(self, state: LeaseState) -> None:
         """Does nothing to a lease that is already further on."""
@@ -78,6 +98,7 @@ class JobLease:
         for event in log:
             self._count(event)
         self.logged = len(log)
+        self._logged_counts = (self.generated_tokens, self.finished_choices)
 
     def record(self, event: Event) -> None:
         if self.withheld or (type(event) is Token and self._is_cut_off_by(event)):
@@ -85,23 +106,37 @@ class JobLease:
         else:
             self._log(event)
 
-    def to_write(self) -> Write:
-        ending = self.ending
-        return Write(
+    def to_write(self, max_bytes: float = math.inf) -> Write:
+        """With the events that `max_bytes` holds, and at least one if that is above 0."""
+        events = self.unconfirmed[: self._num_events_in(max_bytes)]
+        write = Write(
             self.job.id,
             self.token,
             self.logged,
-            self.unconfirmed.copy(),
+            events,
             self.generated_tokens,
             self.finished_choices,
-            (ending.status, ending.code, ending.message) if ending else None,
-            hands_back=self.state is LeaseState.STOPPED,
             needed_tokens=self.needed_tokens,
-            is_cut_short=self.is_cut_short,
             context_tokens=self.context_tokens,
-            cause="fault" if self.fault else "outgrown" if self.withheld else None,
-            lacks=self.lacks,
+            is_partial=len(events) < len(self.unconfirmed),
         )
+        if events and self.mark is not None:
+            write.mark = mark_after(self.mark, map(str.encode, events)).decode()
+        if write.is_partial:
+            tokens, finishes = self._logged_counts
+            write.generated_tokens = tokens + sum(each.startswith('["t"') for each in events)
+            write.finished_choices = finishes + sum(each.startswith('["f"') for each in events)
+            return write
+        if ending := self.ending:
+            write.ending = (ending.status, ending.code, ending.message)
+        write.hands_back = self.state is LeaseState.STOPPED
+        write.is_cut_short, write.lacks = self.is_cut_short, self.lacks
+        write.cause = "fault" if self.fault else "outgrown" if self.withheld else None
+        return write
+
+    def cost_of(self, events: Sequence[str]) -> int:
+        """In bytes, about."""
+        return sum(map(len, events)) + (_ENTRY_BYTES * len(events) if self.mark is None else 0)
 
     def log_withheld(self) -> None:
         events, self.withheld = self.withheld, []
@@ -111,6 +146,12 @@ class JobLease:
     def confirm(self, write: Write) -> None:
         self.logged += len(write.events)
         del self.unconfirmed[: len(write.events)]
+        self.unconfirmed_bytes -= self.cost_of(write.events)
+        if write.mark:
+            self.mark = write.mark.encode()
+        counts = (write.generated_tokens, write.finished_choices)
+        if write.events and counts != self._logged_counts:
+            self._logged_counts, self.owes_first_token = counts, False
 
     @property
     def takes_room(self) -> bool:
@@ -138,6 +179,12 @@ class JobLease:
         """The shortest context in which every choice can go on."""
         return max(self._first_context, self.longest_sequence + 1)
 
+    def _num_events_in(self, max_bytes: float) -> int:
+        if self.unconfirmed_bytes <= max_bytes:
+            return len(self.unconfirmed)
+        totals = accumulate(self.cost_of([event]) for event in self.unconfirmed)
+        return max(sum(1 for _ in takewhile(lambda it: it <= max_bytes, totals)), max_bytes > 0)
+
     def _is_cut_off_by(self, token: Token) -> bool:
         params, count = self.job.params, self._output_lengths.get(token.choice, 0) + 1
         length = len(self.job.prompts[token.choice // params.n]) + count
@@ -152,8 +199,9 @@ class JobLease:
             event = msgspec.structs.replace(event, weights=self.weights)
         self._count(event)
         self.unconfirmed.append(encode_event(event).decode())
+        self.unconfirmed_bytes += self.cost_of(self.unconfirmed[-1:])
         if not self.has_progressed and not isinstance(event, Prefilled):
-            self.has_progressed = True
+            self.has_progressed = self.owes_first_token = True
             self.advance(LeaseState.RUNNING)
 
     def _count(self, event: Event) -> None:

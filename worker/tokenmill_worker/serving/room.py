@@ -58,13 +58,17 @@ def is_discounted(lease: JobLease, capacity: Capacity) -> bool:
     return sequences < lease.job.num_choices or tokens < lease.footprint.most_tokens
 
 
+def no_room() -> list[Room]:
+    return [Room(0, 0) for _ in Lane]
+
+
 def free_room(leases: Iterable[JobLease], capacity: Capacity) -> list[Room]:
     """For each lane, what is left by the jobs that are at least as urgent."""
     room = {lane: Room(capacity.sequences, capacity.tokens) for lane in Lane}
     by_priority, wanted_places = list(room.values()), [0] * len(Lane)
     for lease in leases:
         if lease.state is LeaseState.ISOLATED:
-            return [Room(0, 0) for _ in Lane]
+            return no_room()
         if not lease.takes_room:
             continue
         sequences, tokens = share_of(lease, capacity)

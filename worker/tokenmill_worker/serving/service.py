@@ -16,7 +16,7 @@ import uvloop
 from tokenmill.broker.consumer import Consumer, Room
 from tokenmill.broker.fleet import read_status
 from tokenmill.broker.store import Store
-from tokenmill.broker.subscriber import Subscriber
+from tokenmill.broker.subscriber import Listener, Subscriber
 from tokenmill_worker.interface import Engine, RemoteEngine
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.exchange import Exchanger
@@ -87,14 +87,14 @@ class WorkerService:
     async def _serve(self, signals: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         async with Store(self._redis_url) as store, asyncio.TaskGroup() as tasks:
-            consumer = self._create_consumer(store)
             exchanger = Exchanger(
-                consumer,
+                self._create_consumer(store),
                 self._engine_loop,
                 lease_seconds=self._lease_seconds,
                 report=self._reporter.report,
                 observer=self._observer,
                 finish_seconds=self._finish_seconds,
+                listen=partial(_listen, store),
             )
 
             def deliver(events: StepEvents) -> None:
@@ -102,10 +102,7 @@ class WorkerService:
                     loop.call_soon_threadsafe(exchanger.on_step, events)
 
             self._engine_loop.deliver = deliver
-            subscriber = Subscriber(store, self._pool)
-            subscriber.add(consumer.wake_channel, exchanger)
             duties = (
-                subscriber.run(),
                 self._obey(signals, exchanger),
                 self._leave_if_lost(exchanger),
                 self._watch_engine(),
@@ -163,6 +160,12 @@ class WorkerService:
         while (await loop.sock_recv(signals, 1))[0] != signal.SIGINT:
             pass
         exchanger.leave(at_once=True)
+
+
+async def _listen(store: Store, consumer: Consumer, listener: Listener) -> None:
+    subscriber = Subscriber(store, consumer.shard)
+    subscriber.add(consumer.wake_channel, listener)
+    await subscriber.run()
 
 
 @contextmanager

@@ -1,4 +1,5 @@
--- Queues a job, unless it exists or a limit keeps it out. The record and the view stay opaque.
+-- Queues a job, unless it exists or a limit keeps it out. The record and the view stay opaque,
+-- and so do `terms.fields`, the names and values with which the job's hash begins.
 
 local function admit(terms, record, view)
   local id, queue = terms.id, key('queue', terms.lane)
@@ -20,30 +21,15 @@ local function admit(terms, record, view)
 
   create_queues()
   redis.call('DEL', key('log', id)) -- in case its job was evicted, or deleted by hand
-  redis.call('HSET', key('job', id),
-    'version', terms.version, 'record', record, 'view', view, 'url', terms.url,
-    'stored', terms.stored and 1 or 0, 'tenant', terms.tenant, 'lane', terms.lane,
-    'affinity', terms.affinity, 'fingerprint', terms.fingerprint,
-    'context_tokens', terms.context_tokens, 'idempotency_key', terms.idempotency_key,
+  local owner, notes
+  if #terms.prefixes > 0 then owner, notes = look_up_prefixes(terms.prefixes) end
+  terms.order = now_us
+  redis.call('HSET', key('job', id), 'status', 'queued', 'record', record, 'view', view,
     'entry', redis.call('XADD', queue, '*', 'job', id), 'order', now_us,
-    'choices', terms.choices,
-    'least_tokens', terms.least_tokens, 'needed_tokens', terms.least_tokens, 'needed_at', 0,
-    'most_tokens', terms.most_tokens,
-    'max_attempts', terms.max_attempts, 'attempts', 0, 'strikes', 0, 'failovers', 0,
-    'length', 0, 'mark', '', 'generated_tokens', 0, 'finished_choices', 0,
-    'created_ms', now_ms, 'deadline_ms', now_ms + terms.deadline_ms,
-    'retention_ms', terms.retention_ms)
+    'created_ms', now_ms, 'deadline_ms', now_ms + terms.deadline_ms, unpack(terms.fields))
+  if notes then redis.call('HSET', key('job', id), 'prefixes', notes) end
   redis.call('ZADD', key('deadlines'), now_ms + terms.deadline_ms, id)
-  if terms.announced_as then
-    redis.call('HSET', key('job', id), 'announced_as', terms.announced_as)
-  end
-  if terms.announcement then
-    redis.call('HSET', key('job', id), 'announcement', cjson.encode(terms.announcement))
-  end
-  if terms.ended_record then
-    redis.call('HSET', key('job', id), 'ended_record', terms.ended_record)
-  end
   if terms.listed then redis.call('ZADD', key('listing', terms.tenant), 0, id) end
-  join_line(id)
+  if not (owner and reserve(terms, owner)) then offer(terms) end
   return {'created', 0}
 end

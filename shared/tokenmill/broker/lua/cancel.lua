@@ -4,12 +4,12 @@
 -- include lifecycle
 
 local id = ARGV[1]
-local tenant = read_job(id, 'tenant').tenant
-if not tenant then return end
+local job = read_job(id, 'tenant', 'idempotency_key')
+if not job.tenant then return end
 
 end_job(id, 'cancelled', 'cancelled', 'The job was cancelled.')
 if ARGV[2] == '1' then
-  redis.call('ZREM', key('listing', tenant), id)
-  retain(id, 0)
+  redis.call('ZREM', key('listing', job.tenant), id)
+  retain(job, 0)
   redis.call('DEL', key('job', id), key('log', id))
 end

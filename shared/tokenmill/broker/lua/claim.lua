@@ -1,10 +1,24 @@
--- Chooses the jobs that a worker takes next: by lane, then by tenant in turn, then by age.
+-- Chooses the jobs that a worker takes next: by lane, then by tenant's share, then by age.
 
 -- A lane that a worker does not run at all gets a job in after this many claims from above it.
 local PATIENCE = {background = 8, batch = 16}
 
--- How many jobs one call may clear from the heads of the lines. It is called again for the rest.
-local clearances = 64
+local SHORT_LOG_BYTES = 64 * 1024
+
+-- What one call may do: jobs that it clears from the heads of the lines, and bytes that it claims.
+local clearances, claimable_bytes = 64, 1024 * 1024
+
+-- Whether the worker should call again at once for the rest.
+local function has_more_to_do()
+  return clearances <= 0 or claimable_bytes <= 0
+end
+
+local function rank_by_tokens(affinity, lane)
+  local turns = key('turns', affinity, lane)
+  for _, tenant in ipairs(format_1.tenants_in_turn(turns)) do
+    redis.call('ZADD', turns, level_up(lane, tenant), tenant)
+  end
+end
 
 -- The lines of a lane that this worker may take from: those of begun jobs, and the others.
 local function open_lines(request, lane)
@@ -14,10 +28,15 @@ local function open_lines(request, lane)
       local lines, plain = read_lines(lane), worker.exact_fingerprint
       -- Release 1 does not list the lines that it fills.
       for _, affinity in ipairs({plain, with_weights(plain, worker.weights)}) do
-        lines[affinity] = lines[affinity] or parse_needs(affinity)
+        if not lines[affinity] and redis.call('EXISTS', key('turns', affinity, lane)) == 1 then
+          lines[affinity] = parse_needs(affinity)
+        end
       end
       for affinity, needs in pairs(lines) do
-        if may_take(worker, needs) then (needs.weights and begun or new)[affinity] = needs end
+        if may_take(worker, needs) then
+          (needs.weights and begun or new)[affinity] = needs
+          rank_by_tokens(affinity, lane)
+        end
       end
     end
     request.lines[lane] = {begun, new}
@@ -34,11 +53,27 @@ local function step_aside(request, job, lines)
   end
 end
 
+local function set_turn(lines, job, tokens)
+  for affinity in pairs(lines) do
+    redis.call('ZADD', key('turns', affinity, job.lane), 'XX', tokens, job.tenant)
+  end
+end
+
+-- A tenant's place in a line does not count what its running jobs have generated since it got it.
+local function least_served_head(lines, lane)
+  while true do
+    local head = head_of(lines, lane)
+    local tokens = head and tokens_served(lane, head.tenant)
+    if not head or tokens <= head.turn then return head end
+    set_turn(lines, head, tokens)
+  end
+end
+
 -- The first job in a lane that this worker may run. Those that have begun go ahead.
 local function first_in_line(request, lane)
   for _, lines in ipairs(open_lines(request, lane)) do
     while clearances > 0 do
-      local head = head_of(lines, lane)
+      local head = least_served_head(lines, lane)
       if not head then break end
       local job = read_job(head.id, 'affinity', 'lane', 'tenant', 'entry', 'deadline_ms',
         'choices', 'finished_choices', 'generated_tokens', 'needed_tokens', 'needed_at',
@@ -52,6 +87,7 @@ local function first_in_line(request, lane)
         step_aside(request, job, lines)
       else
         job.is_suspect = job.strikes + 1 >= tonumber(job.max_attempts)
+        job.turn, job.lines = head.turn, lines
         return job
       end
       clearances = clearances - 1
@@ -59,12 +95,25 @@ local function first_in_line(request, lane)
   end
 end
 
--- Whatever room the worker has just now.
-local function has_jobs_waiting(request)
-  for _, lane in ipairs(LANES) do
-    if first_in_line(request, lane) then return true end
+local function has_waiting_jobs()
+  return redis.call('EXISTS', keys_by_lane('waiting')) > 0
+end
+
+-- The most urgent job that waits for this worker, whatever room that has just now.
+local function peek(request)
+  for rank, lane in ipairs(has_waiting_jobs() and LANES or {}) do
+    local job = first_in_line(request, lane)
+    if job then
+      job.rank = rank
+      return job
+    end
   end
-  return clearances == 0
+end
+
+-- The priority of its lane, and the longest wait there in milliseconds.
+local function describe_wait(job)
+  local since = redis.call('ZRANGE', key('waiting', job.lane), 0, 0, 'WITHSCORES')[2]
+  return {job.rank - 1, now_ms - (since or now_ms)}
 end
 
 -- Whether a job of a starving lane now runs at `priority`. A suspect displaces no higher lane.
@@ -106,41 +155,53 @@ local function make_room(request, job, priority)
   return true
 end
 
-local function take(request, job, turn, priority)
-  leave_line(job)
-  for _, lines in ipairs(open_lines(request, job.lane)) do
-    for affinity in pairs(lines[job.affinity] and lines or {}) do
-      redis.call('ZADD', key('turns', affinity, job.lane), 'XX', now_us + turn, job.tenant)
-    end
+-- A job counts for its prompts and the start of its output when it is first claimed.
+local function take_turn(job, is_first_claim)
+  if is_first_claim then set_pace(job.lane, job.turn) end
+  set_turn(job.lines, job, serve(job.lane, job.tenant, is_first_claim and job.most_tokens or 0))
+end
+
+-- A log that was begun with one event an entry stays so, since release 1 can go on with it.
+local function may_pack(job, state)
+  return state.log_format and state.length == '0' or has_term(job.affinity, PACKED_LOG)
+end
+
+-- Returns the fields of a Claim, without its lease.
+local function take(request, job, priority)
+  local hash, state = key('job', job.id), read_job(job.id, 'record', 'length', 'mark', 'failovers',
+    'attempts', 'faults', 'started_ms', 'log_format', 'unheard', 'prefixes', 'retention_ms')
+  if leave_line(job) then
+    take_turn(job, state.attempts == '0')
+    redis.call('HDEL', key('passed-over'), job.lane)
   end
-  redis.call('HDEL', key('passed-over'), job.lane)
   redis.call('XCLAIM', key('queue', job.lane), GROUP, request.worker, 0, job.entry,
     'FORCE', 'JUSTID')
-  local hash = key('job', job.id)
-  redis.call('HSET', hash, 'status', 'in_progress', 'lease', request.new_lease,
-    'worker', request.worker, 'progressed', 0, 'excused', job.is_suspect and 1 or 0)
-  redis.call('HSETNX', hash, 'started_ms', now_ms)
   -- Only the loss of a worker starts a new attempt; a job that was handed back continues its own.
-  local state = read_job(job.id, 'record', 'length', 'failovers', 'attempts', 'faults')
-  redis.call('HSET', hash, 'attempts', state.failovers + 1)
+  redis.call('HSET', hash, 'status', 'in_progress', 'lease', request.new_lease,
+    'worker', request.worker, 'progressed', '0', 'excused', job.is_suspect and '1' or '0',
+    'started_ms', state.started_ms or now_ms, 'attempts', state.failovers + 1)
+  leave_notes(state, request.worker)
   local failed_over = state.attempts ~= '0' and state.failovers + 1 > tonumber(state.attempts)
   local is_out_of_faults = (state.faults or 0) + 1 >= tonumber(job.max_attempts)
-  return {job.id, state.record, read_short_log(job.id, state.length), tonumber(state.length),
-    priority - 1, job.is_suspect and 1 or 0, failed_over and 1 or 0, is_out_of_faults and 1 or 0}
+  local entries, bytes = read_short_log(job.id, state.length, SHORT_LOG_BYTES)
+  claimable_bytes = claimable_bytes - #state.record - bytes
+  return {job.id, state.record, entries, tonumber(state.length), priority - 1,
+    may_pack(job, state) and state.mark or false, job.is_suspect and 1 or 0,
+    failed_over and 1 or 0, is_out_of_faults and 1 or 0, state.unheard and 0 or 1}
 end
 
 -- Returns the claims, whether the worker is now full, and the job that it had no room for. A
 -- suspect, a job on its last attempt, is only ever claimed on its own.
 local function claim(request)
   local claims = {}
-  request.lines = {}
   while request.room[1].sequences > 0 do
+    if claimable_bytes <= 0 or not has_waiting_jobs() then return claims, false end
     local job, priority, passed_over = choose(request)
     if not job then return claims, false end
     if job.is_suspect and #claims > 0 then return claims, false end
     if not make_room(request, job, priority) then return claims, true, job end
     for _, lane in ipairs(passed_over) do redis.call('HINCRBY', key('passed-over'), lane, 1) end
-    claims[#claims + 1] = take(request, job, #claims + 1, priority)
+    claims[#claims + 1] = take(request, job, priority)
     if job.is_suspect then break end
   end
   return claims, true

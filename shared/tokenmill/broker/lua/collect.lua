@@ -1,8 +1,11 @@
 #!lua flags=no-writes
 -- Reads the jobs that have ended. ARGV: the bytes after which to stop, then the jobs.
--- Returns: the record, the view and the log of each that has ended; the ids that are unknown;
--- and 1 if it stopped early. A log that is too long to read at once comes as `[]`.
+-- Returns: the record, the view and the log's entries of each that has ended; the ids that are
+-- unknown; and 1 if it stopped early. A log that is too long to read at once has no entries.
 -- include pool
+-- include entries
+
+local SHORT_LOG_BYTES = 256 * 1024
 
 local room, ended, unknown = tonumber(ARGV[1]), {}, {}
 for i = 2, #ARGV do
@@ -12,9 +15,10 @@ for i = 2, #ARGV do
     unknown[#unknown + 1] = ARGV[i]
   elseif status ~= 'queued' and status ~= 'in_progress' then
     local job = read_job(ARGV[i], 'record', 'view', 'length')
-    local log = '[' .. table.concat(read_short_log(job.id, job.length), ',') .. ']'
-    ended[#ended + 1] = {job.record, job.view, log}
-    room = room - #job.record - #job.view - #log
+    local entries, bytes = read_short_log(job.id, job.length, SHORT_LOG_BYTES)
+    ended[#ended + 1] = {job.record, job.view, entries}
+    -- The caller reads a long log whole, however large it is, so that is the last.
+    room = #entries > 0 and room - #job.record - #job.view - bytes or 0
   end
 end
 return {ended, unknown, 0}

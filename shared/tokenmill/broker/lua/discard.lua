@@ -5,9 +5,10 @@
 -- include lifecycle
 
 for _, id in ipairs(ARGV) do
-  if redis.call('EXISTS', key('job', id)) == 1 then
+  local job = read_job(id, 'tenant', 'idempotency_key')
+  if job.tenant then
     end_job(id, 'cancelled', 'cancelled', 'The job was cancelled.')
-    redis.call('ZREM', key('retained'), retained_entry(id))
+    redis.call('ZREM', key('retained'), retained_entry(job))
     redis.call('DEL', key('job', id), key('log', id))
   end
 end

@@ -15,6 +15,11 @@ function format_1.abilities(report)
   return {features = {}, max_model_len = report.kv_cache_tokens}
 end
 
+-- It orders a line's tenants by the time of their last turn, in microseconds.
+function format_1.tenants_in_turn(turns)
+  return redis.call('ZRANGE', turns, '1e15', '+inf', 'BYSCORE', 'LIMIT', 0, 64)
+end
+
 function format_1.is_cut_short(job)
   local last = redis.call('XREVRANGE', key('log', job.id), '+', '-', 'COUNT', 1)[1]
   return last and string.find(last[2][2], '["f",0,"length"', 9, true)

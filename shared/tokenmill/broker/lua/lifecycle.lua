@@ -3,8 +3,11 @@
 -- include format_1
 -- include matching
 -- include lines
+-- include prefixes
+-- include news
 
 local function create_queues()
+  if redis.call('EXISTS', keys_by_lane('queue')) == #LANES then return end
   for _, lane in ipairs(LANES) do
     if redis.call('EXISTS', key('queue', lane)) == 0 then
       redis.call('XGROUP', 'CREATE', key('queue', lane), GROUP, '0', 'MKSTREAM')
@@ -12,33 +15,39 @@ local function create_queues()
   end
 end
 
--- `job` holds id, length and mark, which the caller saves afterwards. An entry's mark is a hash
--- of the whole log up to it, which lets a reader tell that it has read this very history.
-local function append(job, event)
+-- Adds the entry whose last event is number `job.length`. Returns how many connections listen.
+local function publish(job, entry)
   local log = key('log', job.id)
+  redis.call('XADD', log, '0-' .. job.length, 'e', entry)
+  return redis.call('SPUBLISH', log, job.length .. ' ' .. entry)
+end
+
+-- `job` holds id, length and mark, which the caller saves afterwards. log.py has the same rule
+-- for a mark, by which a worker makes its entries and a reader checks them.
+local function append(job, event)
   job.length = job.length + 1
   job.mark = string.sub(redis.sha1hex(job.mark .. event), 1, 8)
-  local entry = job.mark .. event
-  redis.call('XADD', log, '0-' .. job.length, 'e', entry)
-  redis.call('SPUBLISH', log, job.length .. ' ' .. entry)
+  publish(job, job.mark .. event)
 end
 
 -- The entry of `retained` has to outlive the job's hash, so it says what else to remove.
-local function retained_entry(id)
-  local job = read_job(id, 'tenant', 'idempotency_key')
-  return table.concat({id, job.idempotency_key, job.tenant}, ' ')
+-- `job` holds id, tenant and idempotency_key, here and below.
+local function retained_entry(job)
+  return table.concat({job.id, job.idempotency_key, job.tenant}, ' ')
 end
 
-local function retain(id, milliseconds)
-  redis.call('ZADD', key('retained'), now_ms + milliseconds, retained_entry(id))
-  redis.call('PEXPIREAT', key('job', id), now_ms + milliseconds)
-  redis.call('PEXPIREAT', key('log', id), now_ms + milliseconds)
+local function retain(job, milliseconds)
+  redis.call('ZADD', key('retained'), now_ms + milliseconds, retained_entry(job))
+  redis.call('PEXPIREAT', key('job', job.id), now_ms + milliseconds)
+  redis.call('PEXPIREAT', key('log', job.id), now_ms + milliseconds)
 end
 
 -- In the words that the job's submitter chose: see Announcement in jobs.py.
 local function announce_ending(job, status, is_cut_short)
   local words = job.announcement and cjson.decode(job.announcement) or format_1.announcement(job)
-  if is_cut_short == cjson.null then is_cut_short = format_1.is_cut_short(job) end
+  if status == 'completed' and is_cut_short == nil then
+    is_cut_short = format_1.is_cut_short(job)
+  end
   local outcome = status == 'completed' and is_cut_short and words.outcomes.cut_short
     or words.outcomes[status] or status
   announce(job.tenant, job.announced_as .. '.' .. outcome, words.id_prefix .. string.sub(job.id, 5))
@@ -56,29 +65,31 @@ end
 local function end_job(id, status, code, message, is_cut_short)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms', 'announced_as', 'announcement', 'worker', 'ended_record')
+    'retention_ms', 'announced_as', 'announcement', 'worker', 'ended_record', 'idempotency_key')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
   redis.call('XDEL', key('queue', job.lane), job.entry)
   redis.call('SREM', key('unfinished', job.tenant), id)
-  redis.call('HDEL', key('job', id), 'lease', 'ended_record')
+  redis.call('HDEL', key('job', id), 'lease', 'ended_record', 'unheard', 'prefixes')
   if job.ended_record then redis.call('HSET', key('job', id), 'record', job.ended_record) end
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
     'error_code', code, 'error_message', message)
   if status == 'completed' then tell_faulty_workers(job) end
+  if status == 'cancelled' or status == 'expired' then tell_worker(job) end
   if job.announced_as then announce_ending(job, status, is_cut_short) end
   append(job, cjson.encode({'e', status, code, message, now_ms}))
   redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
-  retain(id, job.retention_ms)
+  retain(job, job.retention_ms)
 end
 
 -- Takes a job from its worker and lets it wait for the next.
 local function hand_back(id)
-  local job = read_job(id, 'lane', 'entry')
+  local job = read_job(id, 'entry', unpack(LINE_FIELDS))
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
   redis.call('HDEL', key('job', id), 'lease', 'worker')
-  join_line(id)
+  redis.call('HSET', key('job', id), 'status', 'queued')
+  offer(job)
 end
 
 -- The ids of the jobs that the consumer group has a worker down for, less those in `except`.

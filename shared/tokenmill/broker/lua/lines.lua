@@ -1,7 +1,18 @@
 -- The lines in which jobs wait: one for each affinity, lane and tenant.
+-- include shares
 
 -- How many workers are looked at for one to wake. The others look for work at each heartbeat.
 local WAKE_CANDIDATES = 256
+local LINE_FIELDS = {'status', 'affinity', 'fingerprint', 'lane', 'tenant', 'order'}
+
+-- Counts one of the worker's places as taken. False if it is not listening.
+local function wake(id)
+  if redis.call('SPUBLISH', key('wake', id), '') > 0 then
+    return redis.call('ZINCRBY', key('room'), -1, id)
+  end
+  redis.call('ZREM', key('room'), id)
+  return false
+end
 
 -- Wakes one worker, so that a job costs the same in any size of fleet: of those that may take it,
 -- the one with the most room, which must be above `least_room`.
@@ -14,11 +25,8 @@ local function wake_worker(needs, least_room)
     local worker = read_worker(id)
     if worker and not may_take(worker, needs) then
       skipped = skipped + 1
-    elseif redis.call('SPUBLISH', key('wake', id), '') > 0 then
-      redis.call('ZINCRBY', key('room'), -1, id)
+    elseif wake(id) then
       return
-    else
-      redis.call('ZREM', key('room'), id)
     end
   end
 end
@@ -38,12 +46,19 @@ local function list_line(job)
   end
 end
 
-local function enter_line(id)
-  local job = read_job(id, 'affinity', 'fingerprint', 'lane', 'tenant', 'order')
-  redis.call('ZADD', key('line', job.affinity, job.lane, job.tenant), job.order, id)
-  redis.call('ZADD', key('turns', job.affinity, job.lane), 'NX', now_us, job.tenant)
-  redis.call('ZADD', key('waiting', job.lane), 'NX', now_ms, id)
+-- `job` holds its id and the LINE_FIELDS, here and in `offer`.
+local function enter_line(job)
+  local turns = key('turns', job.affinity, job.lane)
+  redis.call('ZADD', key('line', job.affinity, job.lane, job.tenant), job.order, job.id)
+  if not redis.call('ZSCORE', turns, job.tenant) then
+    redis.call('ZADD', turns, level_up(job.lane, job.tenant), job.tenant)
+  end
+  redis.call('ZADD', key('waiting', job.lane), 'NX', now_ms, job.id)
   list_line(job)
+end
+
+local function offer(job)
+  enter_line(job)
   wake_worker(parse_needs(job.affinity, job.fingerprint))
 end
 
@@ -59,35 +74,31 @@ local function exit_line(job)
   end
 end
 
-local function join_line(id)
-  redis.call('HSET', key('job', id), 'status', 'queued')
-  enter_line(id)
-end
-
+-- Returns whether other jobs wait in the lane.
 local function leave_line(job)
   exit_line(job)
   redis.call('ZREM', key('waiting', job.lane), job.id)
-  if redis.call('EXISTS', key('waiting', job.lane)) == 0 then
-    redis.call('HDEL', key('passed-over'), job.lane)
-  end
+  if redis.call('EXISTS', key('waiting', job.lane)) == 1 then return true end
+  redis.call('HDEL', key('passed-over'), job.lane)
+  redis.call('DEL', key('served', job.lane))
 end
 
 -- The job keeps its age, and the time since when it has waited.
 local function change_line(job, affinity)
   exit_line(job)
   redis.call('HSET', key('job', job.id), 'affinity', affinity)
-  enter_line(job.id)
+  offer(read_job(job.id, unpack(LINE_FIELDS)))
 end
 
--- The next job of these lines: the oldest of the tenant whose last turn is longest ago. Its id is
+-- The next job of these lines: the oldest of the tenant that has been served least. Its id is
 -- empty if the tenant's line was evicted.
 local function head_of(lines, lane)
   local head, turn, order = nil, math.huge, math.huge
   for _, needs in pairs(lines) do
     local first = redis.call('ZRANGE', key('turns', needs.affinity, lane), 0, 0, 'WITHSCORES')
     if first[1] and tonumber(first[2]) < turn then
-      head = {id = '', affinity = needs.affinity, lane = lane, tenant = first[1]}
       turn = tonumber(first[2])
+      head = {id = '', affinity = needs.affinity, lane = lane, tenant = first[1], turn = turn}
     end
   end
   for _, needs in pairs(head and lines or {}) do

@@ -1,5 +1,8 @@
 -- Which workers may take which jobs. matching.py has the notation of an affinity.
 
+-- The feature of a job whose log has entries of several events.
+local PACKED_LOG = 'log=2'
+
 local function parse_needs(affinity, fingerprint)
   local model, terms = string.match(affinity, '^([^;]*)(.*)$')
   local needs = {affinity = affinity, is_plain = terms == '', fingerprint = fingerprint,
@@ -36,9 +39,12 @@ local function with_context(affinity, tokens)
   return string.gsub(affinity, ';context=%d+', '') .. ';context=' .. tokens
 end
 
+local function has_term(affinity, term)
+  return string.find(affinity .. ';', ';' .. term .. ';', 1, true)
+end
+
 local function with_term(affinity, term)
-  local has_it = string.find(affinity .. ';', ';' .. term .. ';', 1, true)
-  return has_it and affinity or affinity .. ';' .. term
+  return has_term(affinity, term) and affinity or affinity .. ';' .. term
 end
 
 local function profile_of(report)
@@ -111,13 +117,15 @@ local function is_silent(worker)
 end
 
 -- Whether a draining worker has to finish a job, as those that stay have another model or other
--- weights. Once it `is_finishing`, it does not give up a job because they are away for a moment.
+-- weights, or cannot read its log. Once it `is_finishing`, it does not give up a job because
+-- they are away for a moment.
 local function must_finish(needs, is_finishing)
   local is_superseded = is_finishing
   local heir = find_worker(function(peer)
     if not peer.stays then return false end
-    local lacked = lack(peer, needs)
+    local lacked, feature = lack(peer, needs)
     is_superseded = is_superseded or lacked == 'model' or lacked == 'weights'
+      or feature == PACKED_LOG
     return not lacked and not is_silent(peer)
   end)
   return is_superseded and not heir

@@ -7,6 +7,10 @@ local function key(...)
   return KEYS[1] .. table.concat({...}, ':')
 end
 
+local function keys_by_lane(kind)
+  return key(kind, LANES[1]), key(kind, LANES[2]), key(kind, LANES[3])
+end
+
 -- One clock for the whole fleet: the store's.
 local clock = redis.call('TIME')
 local now_us = clock[1] * 1000000 + clock[2]
@@ -19,14 +23,4 @@ local function read_job(id, ...)
     job[names[i]] = value
   end
   return job
-end
-
--- A whole log without its marks, or nothing if reading it would hold up the store's other clients.
-local function read_short_log(id, length)
-  local log = {}
-  if tonumber(length) > 1024 then return log end
-  for i, entry in ipairs(redis.call('XRANGE', key('log', id), '-', '+')) do
-    log[i] = string.sub(entry[2][2], 9)
-  end
-  return log
 end

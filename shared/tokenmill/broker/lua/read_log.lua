@@ -1,14 +1,13 @@
 #!lua flags=no-writes
--- ARGV: the job, how many entries to skip, and the most to return.
--- Returns: the job's status, the length of its log and the entries; nothing if it is unknown.
+-- ARGV: the job, how many events to skip, and the bytes after which to stop.
+-- Returns: the job's status, the length of its log, the entries, the number of their last event,
+-- and 1 if its worker believes that nobody listens. Nothing if the job is unknown.
 -- include pool
+-- include entries
 
-local job = read_job(ARGV[1], 'status', 'length')
+local job = read_job(ARGV[1], 'status', 'length', 'unheard')
 if not job.status then return false end
 
-local entries = {}
-for i, entry in ipairs(redis.call('XRANGE', key('log', job.id), '(0-' .. ARGV[2], '+',
-    'COUNT', ARGV[3])) do
-  entries[i] = entry[2][2]
-end
-return {job.status, tonumber(job.length), entries}
+local length = tonumber(job.length)
+local entries, last = read_entries(job.id, tonumber(ARGV[2]), length, tonumber(ARGV[3]))
+return {job.status, length, entries, last, job.unheard and 1 or 0}

@@ -1,7 +1,8 @@
 #!lua flags=no-writes
+-- ARGV: '1' to leave the workers out.
 -- Returns: the live workers' reports; for each lane its name, its unfinished jobs, its waiting
 -- jobs, the longest wait in milliseconds, and the longest at the head of a line that is served;
--- and the lines that are not.
+-- the lines that are not; and the shards that this one lists.
 -- include pool
 -- include format_1
 -- include matching
@@ -18,7 +19,8 @@ local function served_since(lane)
 end
 
 local workers, lanes, unserved = {}, {}, redis.call('HVALS', key('unserved'))
-for _, worker in ipairs(redis.call('ZRANGE', key('heartbeats'), now_ms, '+inf', 'BYSCORE')) do
+local live = ARGV[1] ~= '1' and redis.call('ZRANGE', key('heartbeats'), now_ms, '+inf', 'BYSCORE')
+for _, worker in ipairs(live or {}) do
   workers[#workers + 1] = redis.call('HGET', key('workers'), worker) or nil
 end
 for i, lane in ipairs(LANES) do
@@ -27,4 +29,4 @@ for i, lane in ipairs(LANES) do
     redis.call('ZCARD', key('waiting', lane)), now_ms - since,
     now_ms - (#unserved > 0 and served_since(lane) or since)}
 end
-return {workers, lanes, unserved}
+return {workers, lanes, unserved, redis.call('ZRANGE', key('shards'), 0, -1)}

@@ -10,6 +10,7 @@ local limit = tonumber(ARGV[1])
 
 create_queues()
 if ARGV[2] == '1' then reap_silent_workers() end
+end_reservations()
 local expired = expire_overdue_jobs(limit)
 local failed = review_lines(limit)
 
