@@ -63,10 +63,12 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, FrontEnd]]:
         async with Store(settings.redis_url) as store:
-            pools, ledger = Pools(store, models), Ledger(store)
-            if hooked:  # so that events are kept even before the first chores process starts
-                with suppress(StoreUnavailable):
-                    await Outboxes(store, [pool.id for pool in pools], hooked).watch()
+            pools, ledger = Pools(store, models, settings.shards), Ledger(store)
+            with suppress(StoreUnavailable):
+                for pool in pools:
+                    await pool.add_shards()
+                if hooked:  # so that events are kept even before the first chores process starts
+                    await Outboxes(store, pools.shards, hooked).watch()
             parts = FrontEnd(
                 store=store,
                 pools=pools,

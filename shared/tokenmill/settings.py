@@ -142,6 +142,8 @@ class ApiSettings(SubmitterSettings):
     """Unfinished jobs that a tenant may have: N for every tenant, or TENANT:N. Repeatable."""
     tenant_tokens_per_minute: Names = []
     """Prompt and output tokens that a tenant may use: N or TENANT:N. Repeatable."""
+    shards: int = Field(1, ge=1, le=256)
+    """Spread each model over this many slots of a Redis Cluster. It can be raised, not lowered."""
     deadline_seconds: float = Field(24 * _HOUR, gt=0)
     """A job that has not ended this long after its submission expires."""
     retention_seconds: float = Field(24 * _HOUR, gt=0)

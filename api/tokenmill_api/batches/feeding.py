@@ -6,11 +6,12 @@ checkpoint names every job that may exist, and the next round makes up the rest.
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import msgspec
@@ -88,7 +89,7 @@ class Feeder:
         self._store = store
         self._ledger = Ledger(store)
         self._storage = storage
-        self._pools = {pool.id: pool for pool in pools}
+        self._pools = pools
         self._reader = RowReader(pools, is_strict=is_strict)
         self._terms = terms
         self._window = window
@@ -96,7 +97,7 @@ class Feeder:
     async def feed(self, turn: ChoreLease) -> float | None:
         """Returns the seconds until the batch needs another turn, if it does."""
         # Reading a pool also tells its model how long a prompt the workers can take.
-        states = [await pool.state() for pool in self._pools.values()]
+        states = [await pool.state() for pool in self._pools]
         window = self._window or _window_for(states)
         progress = await self._ledger.progress(turn.subject)
         await self._discard(progress.batch, progress.checkpoint.harvested)
@@ -137,7 +138,7 @@ class Feeder:
 
     async def _collect(self, this: _Round) -> None:
         for pool_id, rows in self._by_pool(this.batch, this.before.window).items():
-            if (pool := self._pools.get(pool_id)) is None:  # its model is no longer served
+            if (pool := self._pools.of_shard(pool_id)) is None:  # its model is no longer served
                 this.missing += rows.values()
                 continue
             found = await pool.producer.collect(list(rows), _ROUND_BYTES)
@@ -168,8 +169,8 @@ class Feeder:
             prepared = self._reader.prepare(this.batch, row.number, split_row(file.readline())[1])
             if isinstance(prepared, Result):
                 this.settle(row, prepared)
-            elif prepared.pool.id == row.pool:
-                this.new_jobs.append(prepared)
+            elif self._pools.of_shard(row.pool) is prepared.pool:
+                this.new_jobs.append(_in_shard(prepared, this.batch, row))
             else:  # it names no model, and the only one is now another
                 this.harvested.append(row)
                 this.window[row.number] = msgspec.structs.replace(row, pool=prepared.pool.id)
@@ -188,8 +189,10 @@ class Feeder:
             if isinstance(prepared, Result):
                 this.results.append(prepared)
             else:
-                this.window[number] = Row(number, this.next_offset, len(line), prepared.pool.id)
-                this.new_jobs.append(prepared)
+                shards = prepared.pool.producer.shards
+                row = Row(number, this.next_offset, len(line), shards[number % len(shards)])
+                this.window[number] = row
+                this.new_jobs.append(_in_shard(prepared, this.batch, row))
                 room -= len(line)
             this.next_row += 1
             this.next_offset += len(line)
@@ -227,7 +230,7 @@ class Feeder:
                 url=reply.url,
                 view=reply.view,
                 listed=False,
-                max_queued=self._terms.max_queued,
+                max_queued=math.ceil(self._terms.max_queued / len(reply.pool.producer.shards)),
                 max_attempts=self._terms.max_attempts,
                 deadline_seconds=this.batch.expires_at - this.now_ms / 1000,
                 retention_seconds=_ROW_RETENTION_SECONDS,
@@ -253,6 +256,11 @@ class Feeder:
         for row in rows:
             pools[row.pool][job_id_for(batch, row.number, row.pool)] = row
         return pools
+
+
+def _in_shard(prepared: Reply, batch: Batch, row: Row) -> Reply:
+    job_id = job_id_for(batch, row.number, row.pool)
+    return replace(prepared, job=msgspec.structs.replace(prepared.job, id=job_id))
 
 
 def _window_for(states: Iterable[PoolState]) -> int:

@@ -1,52 +1,88 @@
-"""The models behind this front end, each with its queue."""
+"""The models behind this front end, each with the shards of its queue."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
-from tokenmill.broker.feed import Feed
+from tokenmill.broker.feed import EndWatch, Feed
 from tokenmill.broker.fleet import PoolState, Unserved, WorkerReport, read_pool
 from tokenmill.broker.log import LogReader
+from tokenmill.broker.prefixes import Prefix
 from tokenmill.broker.producer import JobState, Producer
+from tokenmill.broker.shards import add_shards, is_shard_of, shard_of
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.broker.subscriber import Subscriber
 from tokenmill.errors import RequestError
-from tokenmill.jobs import Status, pool_of
+from tokenmill.jobs import Job, Status, pool_of
+from tokenmill_api.jobs.routing import ShardRouter
 from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
-_SWEEP_SECONDS = 0.5
+# A large fleet has many front ends, and costs more to look at, so each of them looks less often.
+_SWEEP_SECONDS, _LONGEST_SWEEP_SECONDS, _SWEEP_SECONDS_A_WORKER = 0.5, 5.0, 0.01
+_NEARLY_FULL_JOBS = 10_000
 _SPARE_CONNECTION_SECONDS = 3
 _FRESH_SECONDS = 0.05
 
 
 class Pool:
-    def __init__(self, store: Store, model: ServedModel) -> None:
+    def __init__(self, store: Store, model: ServedModel, num_shards: int = 1) -> None:
+        """It also uses any further shards that the store lists."""
         self.model = model
         self.id = model.card.pool
         fingerprints = {model.card.fingerprint: model.card.exact_fingerprint}
         self.producer = Producer(store, self.id, fingerprints)
         self._store = store
-        self._subscriber = Subscriber(store, self.id)
+        self._num_shards = num_shards
+        self._subscribers: dict[str, Subscriber] = {}
+        self._has_new_subscriber = asyncio.Event()
+        self._router = ShardRouter()
+        self._shards_away: set[str] = set()
         self._hang_ups: set[str] = set()
         self._has_strangers_only = False
         self._last_state, self._read_at = PoolState([], []), -math.inf
         self._logged: set[tuple[str, str]] = set()
 
-    def follow(self, job_id: str) -> Feed:
-        return Feed(self._store, self._subscriber, self.id, job_id)
+    def follow(self, job_id: str, *, is_stream: bool = True) -> Feed:
+        shard = shard_of(self.id, job_id)
+        return Feed(self._store, self._subscriber(shard), shard, job_id, is_stream=is_stream)
+
+    async def wait_for_end(self, job_id: str) -> None:
+        shard = shard_of(self.id, job_id)
+        await EndWatch(self._store, self._subscriber(shard), shard, job_id).wait()
 
     def read(self, job_id: str) -> LogReader:
-        return LogReader(self._store, self.id, job_id)
+        return LogReader(self._store, shard_of(self.id, job_id), job_id)
+
+    def shard_for(self, prefixes: Sequence[Prefix]) -> str:
+        return self._router.choose(self.producer.shards, prefixes, self._shards_away)
+
+    async def queue_limit(self, job: Job, limit: int) -> int:
+        """What the other shards leave of a lane's limit to the job's own."""
+        if len(self.producer.shards) == 1:
+            return limit
+        lanes, index = self._last_state.lanes, job.lane.priority
+        if not lanes or lanes[index].unfinished + _NEARLY_FULL_JOBS > limit:
+            with suppress(StoreUnavailable):  # the job's own shard may be there all the same
+                await self.state()
+        shards, own = self._last_state.shards, shard_of(self.id, job.id)
+        return limit - sum(each[index].unfinished for name, each in shards.items() if name != own)
+
+    async def add_shards(self) -> None:
+        """Has the store list as many as were asked for, and any that it has lost."""
+        self.producer.shards = await add_shards(self._store, self.producer.shards, self._num_shards)
 
     async def state(self) -> PoolState:
         """Also brings the model's `fleet_context` and `fleet_refusals` up to date."""
         self._read_at = time.monotonic()
         state = self._last_state = await read_pool(self._store, self.id)
+        if len(state.shards) >= len(self.producer.shards):
+            self.producer.shards = list(state.shards)
         # Just after an outage, the ablest worker may only be the last to reconnect.
         workers = list(filter(self._takes_jobs, state.workers)) if self._store.settled else []
         self.model.fleet_context.observe(
@@ -95,21 +131,51 @@ class Pool:
 
     async def run(self) -> None:
         """Delivers to feeds and keeps the pool in order, until it is cancelled."""
-        await asyncio.gather(self._subscriber.run(), self._tend())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._repeat(self._survey))
+            started: set[str] = set()
+            while True:
+                for shard in self._subscribers.keys() - started:
+                    started.add(shard)
+                    tasks.create_task(self._subscribers[shard].run())
+                    tasks.create_task(self._repeat(partial(self._sweep, shard)))
+                self._has_new_subscriber.clear()
+                await self._has_new_subscriber.wait()
 
-    async def _tend(self) -> None:
+    def _subscriber(self, shard: str) -> Subscriber:
+        if shard not in self._subscribers:
+            self._subscribers[shard] = Subscriber(self._store, shard)
+            self._has_new_subscriber.set()
+        return self._subscribers[shard]
+
+    async def _repeat(self, duty: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
                 with suppress(StoreUnavailable):
-                    await self.producer.sweep()
-                    for job_id in list(self._hang_ups):
-                        await self.abandon(job_id)
-                    state = await self.state()
-                    self._warn_of_strangers(state.workers)
-                    self._warn_of_unserved(state.unserved)
+                    await duty()
             except Exception:
                 logger.exception("the sweep of %s failed", self.model.card.name)
-            await asyncio.sleep(_SWEEP_SECONDS)
+            seconds = len(self._last_state.workers) * _SWEEP_SECONDS_A_WORKER
+            await asyncio.sleep(min(max(seconds, _SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS))
+
+    async def _sweep(self, shard: str) -> None:
+        try:
+            await self.producer.sweep(shard)
+        except StoreUnavailable:
+            self._shards_away.add(shard)
+            raise
+        self._shards_away.discard(shard)
+        for job_id in [each for each in self._hang_ups if pool_of(each) == shard]:
+            await self.abandon(job_id)
+
+    async def _survey(self) -> None:
+        for shard in self.producer.shards:
+            self._subscriber(shard)
+        state = await self.state()
+        if len(state.shards) < max(self._num_shards, len(self.producer.shards)):
+            await self.add_shards()
+        self._warn_of_strangers(state.workers)
+        self._warn_of_unserved(state.unserved)
 
     def _takes_jobs(self, worker: WorkerReport) -> bool:
         return not worker.is_draining and self._has_this_model(worker)
@@ -139,13 +205,17 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, store: Store, models: Sequence[ServedModel]) -> None:
+    def __init__(self, store: Store, models: Sequence[ServedModel], num_shards: int = 1) -> None:
         self._store = store
-        self._by_name = {model.card.name: Pool(store, model) for model in models}
+        self._by_name = {model.card.name: Pool(store, model, num_shards) for model in models}
         self._by_id = {pool.id: pool for pool in self}
 
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._by_name.values())
+
+    def shards(self) -> list[str]:
+        """Of every model."""
+        return [shard for pool in self for shard in pool.producer.shards]
 
     async def run(self) -> None:
         """Runs every pool until it is cancelled."""
@@ -173,7 +243,12 @@ class Pools:
         )
 
     def of_job(self, job_id: str) -> Pool | None:
-        return self._by_id.get(pool_of(job_id) or "")
+        shard = pool_of(job_id)
+        return self.of_shard(shard) if shard else None
+
+    def of_shard(self, shard: str) -> Pool | None:
+        found = (pool for pool in self if is_shard_of(pool.id, shard))
+        return self._by_id.get(shard) or next(found, None)
 
     async def find(self, job_id: str, tenant: str) -> tuple[Pool, JobState] | None:
         """Another tenant's job looks the same as one that does not exist."""

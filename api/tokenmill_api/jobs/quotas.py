@@ -1,18 +1,27 @@
-"""Each tenant's limits, which hold across front ends and models.
+"""Each tenant's limits, which hold across front ends, models and shards.
 
-A pool checks and counts in the script that queues a job, against what the other pools had left
-a moment before. So only requests that race to different models can pass a limit together.
+A pool checks and counts in the script that queues a job, against what the other pools had left a
+moment before. Requests that race to different pools could so pass a limit together. Near the limit,
+they therefore go one at a time.
 """
 
 import asyncio
-from collections.abc import Collection, Sequence
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from tokenmill.broker.admission_lock import admission_lock
 from tokenmill.broker.producer import Producer, Quota, Refused
+from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import RequestError, StartupError
 from tokenmill.jobs import Job, Lane
 
 _USUAL_WAIT_SECONDS = 2
+# A limit is near once fewer jobs fit than 64 front ends could be submitting at the same time.
+_SUBMISSIONS_AT_ONCE, _NEAR_JOBS = 4, 256
+_TURN_SECONDS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +41,33 @@ class Quotas:
         """`jobs` and `tokens` hold `N` for every tenant and `TENANT:N` for one."""
         self._jobs = _parse("--tenant-max-queued-jobs", jobs, tenants)
         self._tokens = _parse("--tenant-tokens-per-minute", tokens, tenants)
+        self._turns = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_SUBMISSIONS_AT_ONCE)
+        )
+
+    @asynccontextmanager
+    async def admitting(
+        self, store: Store, job: Job, own: Producer, other_models: Sequence[Producer]
+    ) -> AsyncIterator[Quota]:
+        """Gives what the job's own pool may use, for as long as the job is being submitted."""
+        others = [each for each in (own.beside(job.id), *other_models) if each.shards]
+        is_limited = job.tenant in self._jobs or job.tenant in self._tokens
+        if not (others and is_limited and job.lane is not Lane.BATCH):
+            yield await self.left_for(job, others)
+            return
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(_TURN_SECONDS):
+                    await stack.enter_async_context(self._turns[job.tenant])
+                    left = await self.left_for(job, [own, *other_models])
+                    if 1 <= _num_fitting(job, left) < _NEAR_JOBS:
+                        await stack.enter_async_context(admission_lock(store, job.tenant))
+            except TimeoutError:
+                raise StoreUnavailable("no turn in time") from None
+            if left.jobs is not None and left.jobs < 1:
+                yield Quota(jobs=0)  # whatever has ended in its own pool since
+            else:
+                yield await self.left_for(job, others)
 
     async def left_for(self, job: Job, other_pools: Sequence[Producer]) -> Quota:
         """What the job's own pool may use. Batch rows are exempt: their window bounds them."""
@@ -77,6 +113,12 @@ class Quotas:
             code=refusal.reason,
             retry_after=refusal.wait_seconds or _USUAL_WAIT_SECONDS,
         )
+
+
+def _num_fitting(job: Job, left: Quota) -> float:
+    """How many such jobs the tenant may yet submit."""
+    by_tokens = math.inf if left.tokens is None else left.tokens / sum(map(len, job.prompts))
+    return min(by_tokens, math.inf if left.jobs is None else left.jobs)
 
 
 def _parse(flag: str, entries: Sequence[str], tenants: Collection[str]) -> dict[str, int]:

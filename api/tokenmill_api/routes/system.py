@@ -50,7 +50,7 @@ async def get_model(request: Request, model: str) -> Response:
 
 @router.get("/v1/fleet")
 async def get_fleet(request: Request) -> Response:
-    """The live workers, the backlog of each model and lane, and the workers that it calls for."""
+    """The live workers, the backlog of each model, shard and lane, and the workers that it calls for."""
     workers, queues, models, unserved = [], [], [], []
     for pool in front_end(request).pools:
         state = await pool.state()
@@ -65,13 +65,15 @@ async def get_fleet(request: Request) -> Response:
         queues += [
             {
                 "model": pool.model.card.name,
+                "shard": number,
                 "lane": lane.lane,
-                "stream": pool_key(pool.id, Kind.QUEUE, lane.lane),
+                "stream": pool_key(shard, Kind.QUEUE, lane.lane),
                 "unfinished": lane.unfinished,
                 "waiting": lane.waiting,
                 "oldest_waiting_seconds": lane.oldest_waiting_seconds,
             }
-            for lane in state.lanes
+            for number, (shard, lanes) in enumerate(state.shards.items())
+            for lane in lanes
         ]
         unserved += [
             {

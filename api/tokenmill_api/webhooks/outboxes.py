@@ -1,7 +1,7 @@
 """The webhook events that wait to be delivered, in every pool and in the ledger."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -38,11 +38,20 @@ class Notice:
 
 
 class Outboxes:
-    def __init__(self, store: Store, pools: Iterable[str], tenants: Collection[str]) -> None:
-        """`tenants` are those that have a webhook."""
+    def __init__(
+        self,
+        store: Store,
+        pools: Iterable[str] | Callable[[], Iterable[str]],
+        tenants: Collection[str],
+    ) -> None:
+        """`tenants` are those that have a webhook. A function gives the pools as they are now."""
         self._store = store
-        self._places = [LEDGER, *pools]
+        self._pools = pools if callable(pools) else list(pools).copy
         self._tenants = tenants
+
+    @property
+    def _places(self) -> list[str]:
+        return [LEDGER, *self._pools()]
 
     async def watch(self) -> set[str]:
         """Has the store keep these tenants' events, and returns the tenants with one due."""

@@ -99,3 +99,8 @@ def idempotency_key(tenant: str, key: str) -> str:
     """A string, `<digest of the request> <id>`. Hashed, since the key is a user's text."""
     digest = hashlib.sha256(f"{len(tenant)}:{tenant}{key}".encode()).hexdigest()
     return f"tokenmill:idempotency:{digest[:32]}"
+
+
+def admission_key(tenant: str) -> str:
+    """A string, there while a front end checks a job against the last of a tenant's limit."""
+    return f"tokenmill:admission:{tenant}"

@@ -1,8 +1,10 @@
 """The front end's side of the queue: submit, look up, list and cancel. All are safe to repeat."""
 
 import asyncio
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 
@@ -99,6 +101,12 @@ class Producer:
         self.pool = pool
         self.shards = [pool]
         """Those that listings, quotas and sweeps cover."""
+
+    def beside(self, job_id: str) -> Self:
+        """For the shards other than this job's."""
+        others = copy.copy(self)
+        others.shards = [shard for shard in self.shards if shard != self._shard(job_id)]
+        return others
 
     async def submit(self, job: Job, terms: Terms) -> bool:
         """False if a job of this id exists already. Raises Refused past a limit."""
