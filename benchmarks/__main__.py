@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     attached,
+    backlog,
     batch_scale,
     costly,
     front_end,
@@ -14,7 +15,7 @@ from benchmarks import (
     memory,
     overheads,
     roofline,
-    store,
+    store_load,
     throughput,
 )
 from harness.engines import PROGRAMS
@@ -27,7 +28,8 @@ BENCHMARKS = {
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
         *(attached.attached, attached.sidecar),
         costly.beside_a_costly_job,
-        *(front_end.streaming, front_end.open_streams, store.store_load, store.backlog),
+        *(front_end.streaming, front_end.open_streams),
+        *(store_load.store_load, store_load.shards, backlog.backlog),
         *(memory.memory, batch_scale.batch_scale),
     )
 }

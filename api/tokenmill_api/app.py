@@ -68,7 +68,7 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
                 for pool in pools:
                     await pool.add_shards()
                 if hooked:  # so that events are kept even before the first chores process starts
-                    await Outboxes(store, pools.shards, hooked).watch()
+                    await Outboxes(store, [pool.id for pool in pools], hooked).watch()
             parts = FrontEnd(
                 store=store,
                 pools=pools,

@@ -1,68 +1,21 @@
 """Processes of release 1, run from git's history, in one fleet with today's."""
 
-import os
-import subprocess
-import sys
-from functools import partial
-from pathlib import Path
-from unittest.mock import patch
-
 import pytest
 
 from harness import MODEL
+from harness.release import RELEASE, Release, unpack_release
 
-ROOT = Path(__file__).parents[2]
-RELEASE = "ccd920c"
 PLUGINS = {"logits_processor": ["dry"]}
 PLAIN = {"prompt": "On", "max_tokens": 20, "seed": 1, "logprobs": 1}
 DRY = PLAIN | {"logits_processor_args": {"dry": {"multiplier": 2.0, "allowed_length": 1}}}
 LONG = PLAIN | {"prompt": list(range(1000, 4000))}
 
 
-def run_in(folder, call):
-    os.chdir(folder)
-    paths = os.pathsep.join(str(folder / name) for name in ("shared", "api", "worker", "ops"))
-    program = f"from tests.support.processes import *; from tokenmill.settings import *; {call}"
-    os.execve(sys.executable, [sys.executable, "-c", program], os.environ | {"PYTHONPATH": paths})
-
-
-def run_api(folder, settings):
-    given = settings.model_dump(mode="json", exclude_unset=True)
-    run_in(folder, f"run_api(ApiSettings(**{given}))")
-
-
-def run_worker(folder, settings, step_seconds, *_):
-    given = settings.model_dump(mode="json", exclude_unset=True)
-    run_in(folder, f"run_worker(WorkerSettings(**{given}), {step_seconds})")
-
-
-class Release:
-    """Starts the release's processes as members of `fleet`."""
-
-    def __init__(self, folder, fleet):
-        self._folder, self._fleet = folder, fleet
-
-    def start_api(self, **settings):
-        with patch("harness.fleet.run_api", partial(run_api, self._folder)):
-            api = self._fleet.start_api(**settings)
-        assert "unserved" not in api.http.get("/v1/fleet").json()
-        return api
-
-    def start_worker(self, **settings):
-        with patch("harness.fleet.run_worker", partial(run_worker, self._folder)):
-            worker = self._fleet.join_worker(**settings)
-        assert self._fleet.live_workers()[worker.pid]["abilities"] is None
-        return worker
-
-
 @pytest.fixture(scope="module")
 def source(pytestconfig):
     """Kept between runs, and with it the kernels that the release compiles."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
+    if not unpack_release(folder := pytestconfig.cache.mkdir(RELEASE)):
         pytest.skip(f"this checkout has no commit {RELEASE}")
-    folder = pytestconfig.cache.mkdir(RELEASE)
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder
 
 

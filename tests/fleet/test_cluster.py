@@ -7,9 +7,9 @@ import pytest
 
 from harness.fleet import Fleet
 from harness.redis_server import RedisServer
+from harness.replication import PASSWORD, Cluster, slot_of, tell
 from harness.waiting import wait_for, wait_for_equal
 from tests.fleet.promotion import HELLO, check_handover
-from tests.support.replication import PASSWORD, Cluster, slot_of, tell
 from tokenmill.broker.keys import Kind, idempotency_key, pool_key, pool_prefix
 from tokenmill.broker.store import check_store
 from tokenmill.catalog import pool_for

@@ -6,9 +6,7 @@ import openai
 import pytest
 
 from harness.fleet import Fleet
-from harness.waiting import wait_for, wait_for_at_most, wait_for_equal
-from tests.fleet.promotion import ENDLESS, HELLO, check_handover
-from tests.support.replication import (
+from harness.replication import (
     PASSWORD,
     SENTINEL_PASSWORD,
     SERVICE,
@@ -16,6 +14,8 @@ from tests.support.replication import (
     is_primary,
     wait_for_replica,
 )
+from harness.waiting import wait_for, wait_for_at_most, wait_for_equal
+from tests.fleet.promotion import ENDLESS, HELLO, check_handover
 from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError
 from tokenmill_ops.store import bundled_server

@@ -74,13 +74,12 @@ async def _open_runner(
 ) -> AsyncIterator[_Runner]:
     async with Store(settings.redis_url) as store, open_session() as session:
         ledger, pools = Ledger(store), Pools(store, models)
-        await _look_at_workers(pools)
         limits = Terms(max_queued=settings.max_queued_jobs, max_attempts=settings.max_attempts)
         feeder = Feeder(
             store, storage, pools, limits, settings.batch_window, is_strict=settings.strict_requests
         )
         duties = ledger_duties(ledger, storage, feeder)
-        outboxes = Outboxes(store, pools.shards, destinations.keys())
+        outboxes = Outboxes(store, [pool.id for pool in pools], destinations.keys())
         # A thread for each tenant, so that none waits for another's destination.
         webhooks = Webhooks(outboxes, destinations, session)
         duties[Chore.DELIVER] = Duty(webhooks.deliver, threads=len(destinations))
@@ -96,6 +95,7 @@ async def _serve(
 ) -> None:
     open_runner = partial(_open_runner, settings, models, storage, destinations)
     async with open_runner() as runner:
+        await _look_at_workers(runner.pools)
         dispatcher = ChoreDispatcher(runner, connection, open_runner)
         seconds = POLL_SECONDS if destinations else _UNHOOKED_POLL_SECONDS
         working = asyncio.gather(
@@ -114,7 +114,7 @@ async def _serve(
 
 
 async def _look_at_workers(pools: Pools) -> None:
-    """Also finds new shards. A batch that starts while the largest worker restarts expects it."""
+    """So that a batch which starts while the largest worker restarts knows to expect it back."""
     with suppress(StoreUnavailable):
         for pool in pools:
             await pool.state()

@@ -213,10 +213,6 @@ class Pools:
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._by_name.values())
 
-    def shards(self) -> list[str]:
-        """Of every model."""
-        return [shard for pool in self for shard in pool.producer.shards]
-
     async def run(self) -> None:
         """Runs every pool until it is cancelled."""
         await asyncio.gather(self._close_spare_connections(), *(pool.run() for pool in self))

@@ -26,7 +26,7 @@ class ShardRouter:
     def choose(
         self, shards: Sequence[str], prefixes: Sequence[Prefix], away: Collection[str] = ()
     ) -> str:
-        """Jobs take the shards in turn if they have no prefix of their own, or its shard is away."""
+        """Jobs with no prefix of their own, or whose shard is away, take the shards in turn."""
         if len(shards) == 1:
             return shards[0]
         if (now := time.monotonic()) - self._window_began > _WINDOW_SECONDS:

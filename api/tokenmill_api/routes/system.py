@@ -50,7 +50,7 @@ async def get_model(request: Request, model: str) -> Response:
 
 @router.get("/v1/fleet")
 async def get_fleet(request: Request) -> Response:
-    """The live workers, the backlog of each model, shard and lane, and the workers that it calls for."""
+    """The live workers, the backlog of each shard and lane, and the workers that it calls for."""
     workers, queues, models, unserved = [], [], [], []
     for pool in front_end(request).pools:
         state = await pool.state()

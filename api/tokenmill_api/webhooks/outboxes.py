@@ -1,13 +1,14 @@
-"""The webhook events that wait to be delivered, in every pool and in the ledger."""
+"""The webhook events that wait to be delivered, in every shard and in the ledger."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
 from tokenmill.broker.keys import LEDGER, Kind, pool_key
+from tokenmill.broker.shards import list_shards
 from tokenmill.broker.store import Store, load_script
 
 _SHORTEST_PAUSE_MS = 1000
@@ -38,26 +39,18 @@ class Notice:
 
 
 class Outboxes:
-    def __init__(
-        self,
-        store: Store,
-        pools: Iterable[str] | Callable[[], Iterable[str]],
-        tenants: Collection[str],
-    ) -> None:
-        """`tenants` are those that have a webhook. A function gives the pools as they are now."""
+    def __init__(self, store: Store, pools: Iterable[str], tenants: Collection[str]) -> None:
+        """`tenants` are those that have a webhook."""
         self._store = store
-        self._pools = pools if callable(pools) else list(pools).copy
+        self._pools = list(pools)
         self._tenants = tenants
-
-    @property
-    def _places(self) -> list[str]:
-        return [LEDGER, *self._pools()]
 
     async def watch(self) -> set[str]:
         """Has the store keep these tenants' events, and returns the tenants with one due."""
         run = self._store.run
         found = [
-            await run(_script("watch_outboxes"), place, *self._tenants) for place in self._places
+            await run(_script("watch_outboxes"), place, *self._tenants)
+            for place in await self._places()
         ]
         return {tenant.decode() for tenants in found for tenant in tenants}
 
@@ -66,7 +59,7 @@ class Outboxes:
         limits = (_EVENTS_AT_ONCE, _SHORTEST_PAUSE_MS, _LONGEST_PAUSE_MS, _OLDEST_MS)
         return [
             Notice(pool_key(place, Kind.OUTBOX, tenant), entry, bool(is_last))
-            for place in self._places
+            for place in await self._places()
             for entry, is_last in await self._store.run(
                 _script("take_events"), place, tenant, *limits
             )
@@ -74,3 +67,7 @@ class Outboxes:
 
     async def remove(self, notice: Notice) -> None:
         await self._store.command("ZREM", notice.outbox, notice.entry)
+
+    async def _places(self) -> list[str]:
+        listed = [await list_shards(self._store, pool) for pool in self._pools]
+        return [LEDGER, *(shard for shards in listed for shard in shards)]

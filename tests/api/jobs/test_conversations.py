@@ -9,9 +9,9 @@ import pytest
 
 from harness import MODEL
 from harness.fleet import Fleet
+from harness.replication import Cluster
 from harness.waiting import wait_for, wait_for_empty
 from tests.compat.test_stored_format import IDS, STATE, restore
-from tests.support.replication import Cluster
 from tokenmill.broker.keys import pool_prefix
 from tokenmill.broker.store import Store
 from tokenmill.catalog import pool_for

@@ -1,4 +1,4 @@
-"""What requests cost the store. The workers' model is scripted."""
+"""What a long queue costs."""
 
 import asyncio
 import statistics
@@ -7,10 +7,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-import psutil
 import uvloop
 
-from benchmarks.product import STANDARD, cpu_seconds, measure
 from benchmarks.turns import Figures, in_turns, print_table
 from harness import MODEL
 from harness.fleet import Fleet
@@ -19,26 +17,6 @@ from tokenmill.broker.store import Store
 from tokenmill.catalog import open_model
 from tokenmill.jobs import Job, Lane, new_job_id
 from tokenmill.params import SamplingParams
-from tokenmill_ops.bench.workload import Clients
-
-# Without a pause, several steps would share one script, and the store would look cheaper.
-_STEP_SECONDS = 0.02
-_IDLE_SECONDS = 30
-
-
-def store_load() -> None:
-    """The store's time and memory for streamed requests, from a worker whose steps take 20 ms."""
-    with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder), open_model(MODEL)) as fleet:
-        fleet.start_api()
-        fleet.start_worker(step_seconds=_STEP_SECONDS, max_batch=128, max_step_tokens=4096)
-        store = psutil.Process(fleet.store.process.pid)
-        before = cpu_seconds(store)
-        time.sleep(_IDLE_SECONDS)
-        print(f"Idle: {(cpu_seconds(store) - before) / _IDLE_SECONDS:.2%} of a core\n")
-        loads = (Clients(count, requests=4 * count) for count in (8, 32, 128))
-        results = in_turns({str(each.count): partial(_cost, fleet, store, each) for each in loads})
-    rows = ((name, *figures.values()) for name, figures in results.items())
-    print_table(("Clients", "Output tokens a core-second", "KiB an ended job"), rows)
 
 
 def backlog() -> None:
@@ -59,15 +37,6 @@ def backlog() -> None:
     print_table(
         ("Backlog", "Submit, ms", "Poll, ms", "Store KiB a job"), [*rows, ("Ratio", *ratios)]
     )
-
-
-def _cost(fleet: Fleet, store: psutil.Process, load: Clients) -> Figures:
-    seconds, kib = cpu_seconds(store), _used_kib(fleet)
-    measure(fleet.api.url, load, warm_up=0)
-    return {
-        "rate": load.num_requests * STANDARD.output_tokens / (cpu_seconds(store) - seconds),
-        "memory": (_used_kib(fleet) - kib) / load.num_requests,
-    }
 
 
 def _used_kib(fleet: Fleet) -> float:
