@@ -11,7 +11,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import msgspec
@@ -259,8 +259,7 @@ class Feeder:
 
 
 def _in_shard(prepared: Reply, batch: Batch, row: Row) -> Reply:
-    job_id = job_id_for(batch, row.number, row.pool)
-    return replace(prepared, job=msgspec.structs.replace(prepared.job, id=job_id))
+    return prepared.with_id(job_id_for(batch, row.number, row.pool))
 
 
 def _window_for(states: Iterable[PoolState]) -> int:

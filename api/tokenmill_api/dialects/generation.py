@@ -30,6 +30,8 @@ class Delivery:
     """The ids of stored replies' items that stand in its input."""
     announcement: Announcement | None = None
     """The webhook event for its ending."""
+    cache_key: str = ""
+    """Requests that share it are sent to the same worker, whose cache they are likely to find."""
 
 
 class Prompts(NamedTuple):

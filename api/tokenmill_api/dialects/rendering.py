@@ -16,7 +16,7 @@ from tokenmill_api.parsing.syntax import Syntax
 
 VIEW_VERSION = 1
 """A view is stamped with the oldest version that can express it."""
-NEWEST_VIEW_VERSION = 4
+PACKED_LOG_VERSION = NEWEST_VIEW_VERSION = 4
 
 encode = msgspec.json.encode
 
@@ -189,6 +189,12 @@ def pack(value: object) -> Packed:
         pieces += part.pieces()
         pieces.append(text)
     return Packed(pieces)
+
+
+def for_packed_log(view: bytes) -> bytes:
+    """Release 1 would take a log with several events in an entry for one that has diverged."""
+    fields: dict[str, Any] = msgspec.json.decode(view, type=dict[str, msgspec.Raw])
+    return encode(fields | {"version": max(int(bytes(fields["version"])), PACKED_LOG_VERSION)})
 
 
 def data_frame(payload: object) -> bytes:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import msgspec
@@ -39,6 +39,9 @@ class Reply:
         found = await pool.producer.load(job_id)
         return cls(pool, *found) if found else None
 
+    def with_id(self, job_id: str) -> Self:
+        return replace(self, job=msgspec.structs.replace(self.job, id=job_id))
+
     @property
     def ignored(self) -> tuple[str, ...]:
         """The parts of the request that had no effect. A name may hold any text of the client's."""
@@ -58,7 +61,7 @@ class Reply:
         """Waits for the job's end."""
         renderer = await self._renderer(streaming=False)
         ending = JOB_LOST
-        with self.pool.follow(self.job.id) as feed:
+        with self.pool.follow(self.job.id, is_stream=False) as feed:
             async for events in feed:
                 await _fold(renderer, events)
                 if events and isinstance(events[-1], Ended):

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
-
 from tokenmill.broker.idempotency import find_job_id, keep_key, reserve_job_id
+from tokenmill.broker.prefixes import prefixes_of
 from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
@@ -20,6 +18,7 @@ from tokenmill.jobs import Announcement, Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Body, Counting
 from tokenmill_api.dialects.generation import Delivery
 from tokenmill_api.dialects.registry import DIALECTS
+from tokenmill_api.dialects.rendering import for_packed_log
 from tokenmill_api.dialects.responses import Place, compact, place_of
 from tokenmill_api.jobs.conversations import Conversations, Hold
 from tokenmill_api.jobs.history import History, previous_not_found, recall
@@ -76,8 +75,7 @@ class Submitter:
         """Nothing is queued unless the whole request is valid."""
         request = await self._in_thread(DIALECTS[submission.url].parse, submission.body)
         if submission.idempotency_key is None:
-            reply, history = await self._prepare(submission, request)
-            terms = self._terms(submission, request, reply)
+            reply, terms, history = await self._prepare(submission, request)
             with reply.pool.abandoning_in_outage(reply.job.id):
                 return request, await self._store_job(reply, terms, history)
         key = stored_key(submission.tenant, submission.idempotency_key)
@@ -101,13 +99,11 @@ class Submitter:
         pool = self._pools.named(request.delivery().model)
         if job_id and (earlier := await Reply.load(pool, job_id)):
             return earlier
-        reply, history = await self._prepare(submission, request)
-        terms = self._terms(submission, request, reply, key)
+        reply, terms, history = await self._prepare(submission, request, key)
         seconds = terms.deadline_seconds + terms.retention_seconds
         job_id = await reserve_job_id(self._store, key, digest, reply.job.id, seconds)
-        job = msgspec.structs.replace(reply.job, id=job_id)
         try:
-            reply = await self._store_job(replace(reply, job=job), terms, history)
+            reply = await self._store_job(reply.with_id(job_id), terms, history)
         except (RequestError, StoreFull):
             # The key lapses instead of being deleted, in case an equal request is just getting in.
             await keep_key(self._store, key, _REFUSED_KEY_SECONDS)
@@ -117,12 +113,18 @@ class Submitter:
         await keep_key(self._store, key, seconds)
         return reply
 
-    async def _prepare(self, submission: Submission, request: Body) -> tuple[Reply, History]:
+    async def _prepare(
+        self, submission: Submission, request: Body, key: str = ""
+    ) -> tuple[Reply, Terms, History]:
         pool, request, history = await self._look_up(submission, request)
-        make = partial(make_job, is_strict=self.policy.is_strict)
-        job_id = new_job_id(pool.id)
-        reply = await self._in_thread(make, job_id, pool, submission, request, history.items)
-        return reply, history
+
+        def make() -> tuple[Reply, Terms]:
+            is_strict = self.policy.is_strict
+            reply = make_job("", pool, submission, request, history.items, is_strict=is_strict)
+            return reply, self._terms(submission, request, reply, key)
+
+        reply, terms = await self._in_thread(make)
+        return reply.with_id(new_job_id(pool.shard_for(terms.prefixes))), terms, history
 
     async def _look_up(self, submission: Submission, request: Body) -> tuple[Pool, Body, History]:
         pool = self._pools.named(request.delivery().model)
@@ -132,15 +134,18 @@ class Submitter:
     async def _in_thread(self, work: Callable[..., _T], *arguments: Any) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
-    def _terms(self, submission: Submission, request: Body, reply: Reply, key: str = "") -> Terms:
+    def _terms(self, submission: Submission, request: Body, reply: Reply, key: str) -> Terms:
         policy, delivery = self.policy, request.delivery()
         is_kept = key or delivery.is_stored or reply.job.lane is not Lane.INTERACTIVE
+        message_ends = reply.pool.model.card.eos_token_ids
         return Terms(
             url=reply.url,
             view=reply.view,
             stored=delivery.is_stored,
             idempotency_key=key,
             announced_as=_announcement(submission, delivery),
+            is_streamed=delivery.is_streamed and submission.lane is None,
+            prefixes=prefixes_of(reply.job, message_ends, delivery.cache_key),
             max_queued=policy.max_queued_jobs,
             max_attempts=policy.max_attempts,
             deadline_seconds=submission.deadline_seconds or policy.deadline_seconds,
@@ -181,9 +186,10 @@ class Submitter:
     async def _enqueue(self, reply: Reply, terms: Terms) -> Reply:
         quotas, job = self.policy.quotas, reply.job
         others = [pool.producer for pool in self._pools if pool is not reply.pool]
-        terms = replace(terms, quota=await quotas.left_for(job, others))
+        terms = replace(terms, max_queued=await reply.pool.queue_limit(job, terms.max_queued))
         try:
-            is_new = await _submit_patiently(reply, terms)
+            async with quotas.admitting(self._store, job, reply.pool.producer, others) as quota:
+                is_new = await _submit_patiently(reply, replace(terms, quota=quota))
         except Refused as refusal:
             raise quotas.explain(refusal, job) from None
         # If an equal request won the race, its seed is the one in use.
@@ -216,7 +222,7 @@ def make_job(
         created_at=time.time(),
         traceparent=submission.traceparent,
     )
-    return Reply(pool, submission.url, job, prepared.view)
+    return Reply(pool, submission.url, job, for_packed_log(prepared.view))
 
 
 async def _submit_patiently(reply: Reply, terms: Terms) -> bool:

@@ -167,10 +167,9 @@ def _not_found(job_id: str) -> RequestError:
 
 
 async def _wait_for_end(pool: Pool, job_id: str, seconds: float) -> None:
-    with suppress(TimeoutError), pool.follow(job_id) as feed:
+    with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            async for _ in feed:
-                pass
+            await pool.wait_for_end(job_id)
 
 
 async def _job_response(pool: Pool, state: JobState, status: int = 200) -> Response:

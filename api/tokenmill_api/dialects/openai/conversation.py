@@ -99,8 +99,6 @@ class ConversationFields(TemplateFields):
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     metadata: dict[str, Any] = {}
-    prompt_cache_key: str | None = None
-    """A hint, with no effect: a shared prefix is found without it."""
     prompt_cache_retention: str | None = None
     """A hint, with no effect."""
     prompt_cache_options: CacheOptions | None = None
@@ -109,8 +107,7 @@ class ConversationFields(TemplateFields):
 
     hints: ClassVar[Mapping[str, Hint]] = {
         **dict.fromkeys(("metadata", "client_metadata", "safety_identifier"), LABEL),
-        **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention"), LABEL),
-        "prompt_cache_options": LABEL,
+        **dict.fromkeys(("prompt_cache_retention", "prompt_cache_options"), LABEL),
         "service_tier": Hint("there is one tier", ("auto", "default")),
     }
     refusals: ClassVar[Mapping[str, Refusal]] = {

@@ -121,6 +121,8 @@ class SharedFields(Fields):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     """Keeps this many of the prompt's last tokens. -1 keeps as many as fit."""
     cache_salt: str = Field("", max_length=limits.MAX_PHRASE_LENGTH)
+    prompt_cache_key: str | None = None
+    """Requests that share it are sent to the same worker, while that has room."""
 
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None

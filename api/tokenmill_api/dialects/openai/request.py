@@ -32,6 +32,7 @@ class OpenAIRequest(SharedFields, Body):
             is_background=self.background,
             is_stored=self.store and "store" not in self.hints,
             continues=self.previous_response_id,
+            cache_key=self.prompt_cache_key or "",
         )
 
     def generation(
