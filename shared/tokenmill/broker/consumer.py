@@ -57,6 +57,8 @@ class Write(msgspec.Struct, array_like=True):
     """The log's mark after `events`, which then make one entry. Without it, each makes its own."""
     is_partial: bool = False
     """More events wait for the next write."""
+    is_brief: bool = False
+    """It only adds an entry for a stream that has had its first token. Not with `reconcile`."""
 
 
 class Room(msgspec.Struct):
@@ -264,14 +266,15 @@ def _describe(write: Write) -> list[object]:
     fields: list[object] = [
         write.job_id,
         write.lease,
-        write.length_before,
+        str(write.length_before),
         str(write.length_before + len(write.events)),
         write.mark,
         str(write.generated_tokens),
         str(write.finished_choices),
-        write.needed_tokens is not None and str(write.needed_tokens),
-        write.context_tokens is not None and str(write.context_tokens),
     ]
+    if write.is_brief:
+        return fields
+    fields += (it is not None and str(it) for it in (write.needed_tokens, write.context_tokens))
     if write.ending or write.hands_back or write.cause or write.is_partial:
         names = ("ending", "hands_back", "is_cut_short", "cause", "lacks", "is_partial")
         fields.append({name: it for name in names if (it := getattr(write, name)) is not None})

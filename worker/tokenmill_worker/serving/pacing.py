@@ -21,6 +21,8 @@ class Urgency(IntEnum):
     """It can wait for the next heartbeat, which writes every job."""
     WINDOW = auto()
     """A stream listens, so it is written when the present window ends."""
+    NEXT = auto()
+    """It goes with the next exchange, which need not come at once."""
     NOW = auto()
 
 
@@ -29,10 +31,10 @@ def urgency_of(lease: JobLease) -> Urgency:
         return Urgency.NOW
     if not lease.unconfirmed:
         return Urgency.HEARTBEAT
-    if lease.owes_first_token or lease.logged < lease.retraces_until:
+    if lease.unconfirmed_bytes >= _WRITE_BYTES or lease.logged < lease.retraces_until:
         return Urgency.NOW
-    if lease.unconfirmed_bytes >= _WRITE_BYTES:
-        return Urgency.NOW
+    if lease.owes_first_token:  # which clears its strikes, whoever listens
+        return Urgency.NOW if lease.is_heard or lease.was_suspect else Urgency.NEXT
     return Urgency.WINDOW if lease.is_heard else Urgency.HEARTBEAT
 
 
@@ -41,11 +43,12 @@ def window_seconds(num_streams: int) -> float:
     return min(num_streams * _WINDOW_SECONDS_A_STREAM, _LONGEST_WINDOW_SECONDS)
 
 
-def bounded_writes(leases: Iterable[JobLease]) -> list[Write]:
+def bounded_writes(leases: Iterable[JobLease], *, may_be_brief: bool) -> list[Write]:
     """One for each lease, in order. Those with the most to write are cut short first."""
     writes: dict[JobLease, Write | None] = dict.fromkeys(leases)
     room = _EXCHANGE_BYTES
     for lease in sorted(writes, key=lambda lease: lease.unconfirmed_bytes):
         write = writes[lease] = lease.to_write(min(room, _WRITE_BYTES))
+        write.is_brief = may_be_brief and bool(write.mark) and urgency_of(lease) is Urgency.WINDOW
         room -= lease.cost_of(write.events)
     return list(filter(None, writes.values()))

@@ -15,11 +15,11 @@ local function create_queues()
   end
 end
 
--- Adds the entry whose last event is number `job.length`. Returns how many connections listen.
-local function publish(job, entry)
-  local log = key('log', job.id)
-  redis.call('XADD', log, '0-' .. job.length, 'e', entry)
-  return redis.call('SPUBLISH', log, job.length .. ' ' .. entry)
+-- Adds the entry whose last event is number `last`. Returns how many connections listen.
+local function publish(id, last, entry)
+  local log = key('log', id)
+  redis.call('XADD', log, '0-' .. last, 'e', entry)
+  return redis.call('SPUBLISH', log, last .. ' ' .. entry)
 end
 
 -- `job` holds id, length and mark, which the caller saves afterwards. log.py has the same rule
@@ -27,7 +27,7 @@ end
 local function append(job, event)
   job.length = job.length + 1
   job.mark = string.sub(redis.sha1hex(job.mark .. event), 1, 8)
-  publish(job, job.mark .. event)
+  publish(job.id, job.length, job.mark .. event)
 end
 
 -- The entry of `retained` has to outlive the job's hash, so it says what else to remove.
@@ -73,13 +73,13 @@ local function end_job(id, status, code, message, is_cut_short)
   redis.call('SREM', key('unfinished', job.tenant), id)
   redis.call('HDEL', key('job', id), 'lease', 'ended_record', 'unheard', 'prefixes')
   if job.ended_record then redis.call('HSET', key('job', id), 'record', job.ended_record) end
-  redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms,
-    'error_code', code, 'error_message', message)
   if status == 'completed' then tell_faulty_workers(job) end
   if status == 'cancelled' or status == 'expired' then tell_worker(job) end
   if job.announced_as then announce_ending(job, status, is_cut_short) end
-  append(job, cjson.encode({'e', status, code, message, now_ms}))
-  redis.call('HSET', key('job', id), 'length', job.length, 'mark', job.mark)
+  -- The job ends even if its log is beyond use.
+  pcall(append, job, cjson.encode({'e', status, code, message, now_ms}))
+  redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms, 'error_code', code,
+    'error_message', message, 'length', job.length, 'mark', job.mark)
   retain(job, job.retention_ms)
 end
 

@@ -3,8 +3,11 @@
 local LANES = {'interactive', 'background', 'batch'}
 local GROUP = 'workers'
 
-local function key(...)
-  return KEYS[1] .. table.concat({...}, ':')
+local PREFIX = KEYS[1]
+
+local function key(kind, part, more, ...)
+  if more then return PREFIX .. table.concat({kind, part, more, ...}, ':') end
+  return part and PREFIX .. kind .. ':' .. part or PREFIX .. kind
 end
 
 local function keys_by_lane(kind)
@@ -18,9 +21,7 @@ local now_ms = math.floor(now_us / 1000)
 
 -- The named fields of a job, with false for those that are missing.
 local function read_job(id, ...)
-  local names, job = {...}, {id = id}
-  for i, value in ipairs(redis.call('HMGET', key('job', id), ...)) do
-    job[names[i]] = value
-  end
+  local names, values, job = {...}, redis.call('HMGET', key('job', id), ...), {id = id}
+  for i = 1, #names do job[names[i]] = values[i] end
   return job
 end

@@ -1,5 +1,7 @@
 -- What a worker has for one job: its new events, and perhaps its ending or its hand-back.
 
+local BRIEF_FIELDS = 7
+
 local function change_affinity(id, change, ...)
   redis.call('HSET', key('job', id), 'affinity', change(read_job(id, 'affinity').affinity, ...))
 end
@@ -17,11 +19,12 @@ end
 
 -- A claim has counted the `prepaid_tokens` ahead, and a job that ends gives back what it left.
 local function count_tokens(job, generated_tokens, has_ended)
-  local before, shares = tonumber(job.generated_tokens), served_in(job.lane)
-  if job.metered_tenant then
-    metered[job.metered_tenant] = (metered[job.metered_tenant] or 0) + generated_tokens - before
+  local tenant, shares = job.metered_tenant, served_in(job.lane)
+  if tenant then
+    metered[tenant] = (metered[tenant] or 0) + generated_tokens - job.generated_tokens
   end
   if not shares then return end
+  local before = tonumber(job.counted_tokens or job.generated_tokens)
   local more = read_job(job.id, 'tenant', 'prepaid_tokens')
   local prepaid = tonumber(more.prepaid_tokens) or 0
   local tokens = math.max(generated_tokens, has_ended and 0 or prepaid) - math.max(before, prepaid)
@@ -47,7 +50,7 @@ local function extend_log(job, write, events, repeats)
     return
   end
   job.length, job.mark = write.length_after, write.mark
-  if publish(job, job.mark .. events) == 0 and not job.unheard then
+  if publish(job.id, job.length, job.mark .. events) == 0 and not job.unheard then
     job.unheard = true
     redis.call('HSET', key('job', job.id), 'unheard', '1')
   end
@@ -57,7 +60,7 @@ local function save_progress(job, write, profile)
   local hash, generated_tokens = key('job', job.id), write.generated_tokens
   redis.call('HSET', hash, 'length', write.length_after, 'mark', job.mark,
     'generated_tokens', generated_tokens, 'finished_choices', write.finished_choices,
-    'context_tokens', write.context_tokens or '0',
+    'counted_tokens', generated_tokens, 'context_tokens', write.context_tokens or '0',
     unpack(write.needed_tokens
       and {'needed_tokens', write.needed_tokens, 'needed_at', generated_tokens} or {}))
   if job.progressed == '1' then return end
@@ -98,7 +101,7 @@ end
 local function apply(request, write, events)
   local id, ending = write.id, write.ending
   local job = read_job(id, 'lease', 'lane', 'entry', 'length', 'mark', 'progressed',
-    'generated_tokens', 'metered_tenant', 'unheard')
+    'generated_tokens', 'counted_tokens', 'metered_tenant', 'unheard')
   if job.lease ~= write.lease then return nil end
   -- Above 0, the reply to an earlier try was lost. Below 0, the store has lost the log's tail.
   local repeats = job.length - write.length_before
@@ -124,6 +127,19 @@ local function apply(request, write, events)
   return job
 end
 
+-- Most writes only add to a stream between two heartbeats, which bring the rest of its hash up to
+-- date. Returns how many connections listen, or nothing if the write needs all of `apply`.
+local function apply_briefly(events, id, lease, length_before, length_after, mark, tokens, finishes)
+  local hash = key('job', id)
+  local job = redis.call('HMGET', hash, 'lease', 'length', 'metered_tenant')
+  if job[1] ~= lease or job[2] ~= length_before or job[3] then return end
+  local listeners = publish(id, length_after, mark .. events)
+  redis.call('HSET', hash, 'length', length_after, 'mark', mark, 'generated_tokens', tokens,
+    'finished_choices', finishes)
+  if listeners == 0 then redis.call('HSET', hash, 'unheard', '1') end
+  return listeners
+end
+
 -- consumer.py has the form. Counts come as text, which is how they are stored.
 local function read_write(fields)
   local write = fields[10] or {}
@@ -134,17 +150,24 @@ local function read_write(fields)
 end
 
 -- Returns the jobs that the worker no longer holds, those that nobody listens to, and the queue
--- entries of all that it still holds.
+-- entries of those that it still holds. A call that needs the last has no brief writes.
 local function apply_writes(request)
   local gone, unheard, held_entries = {}, {}, {}
   for i, fields in ipairs(request.writes) do
-    local id = fields[1]
+    local id, ok, listeners, job = fields[1], true, nil, nil
     -- Scripts do not roll back, so one job's fault must not stop the others' writes.
-    local ok, job = pcall(apply, request, read_write(fields), ARGV[i + 1])
+    if #fields == BRIEF_FIELDS then
+      ok, listeners = pcall(apply_briefly, ARGV[i + 1], unpack(fields))
+    end
+    if ok and not listeners then
+      ok, job = pcall(apply, request, read_write(fields), ARGV[i + 1])
+    end
     if not ok then
       pcall(end_job, id, 'failed', 'store_error', 'The store could not extend the log of this job.')
-    end
-    if ok and job then
+      gone[#gone + 1] = id
+    elseif listeners then
+      if listeners == 0 then unheard[#unheard + 1] = id end
+    elseif job then
       held_entries[job.lane .. job.entry] = true
       if job.unheard then unheard[#unheard + 1] = id end
     else
