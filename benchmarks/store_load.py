@@ -16,11 +16,11 @@ import uvloop
 from benchmarks.product import cpu_seconds
 from benchmarks.turns import Figures, in_turns, print_table
 from harness import MODEL
+from harness.cluster import Cluster
 from harness.fleet import Fleet
 from harness.processes import Process
 from harness.redis_server import RedisServer
 from harness.release import RELEASE, Release, run_python, unpack_release
-from harness.replication import Cluster
 from harness.waiting import wait_for
 from tokenmill.catalog import open_model
 

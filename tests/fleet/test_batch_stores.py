@@ -13,10 +13,10 @@ from moto.moto_api._internal.models import moto_api_backend
 from moto.server import ThreadedMotoServer
 from s3fs import S3FileSystem
 
+from harness.cluster import Cluster
 from harness.fleet import Fleet
 from harness.processes import Process
 from harness.redis_server import RedisServer
-from harness.replication import Cluster, SentinelGroup
 from harness.waiting import wait_for, wait_for_at_most, wait_for_empty
 from tests.api.batches.rig import (
     CHAT,
@@ -28,6 +28,7 @@ from tests.api.batches.rig import (
     run_batch,
     start_chores,
 )
+from tests.support.replication import SentinelGroup
 from tokenmill.errors import StartupError
 from tokenmill_api.batches.validation import survey_file
 from tokenmill_api.chores.connection import connect

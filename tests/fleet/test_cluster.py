@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.cluster import PASSWORD, Cluster, slot_of, tell
 from harness.fleet import Fleet
 from harness.redis_server import RedisServer
-from harness.replication import PASSWORD, Cluster, slot_of, tell
 from harness.waiting import wait_for, wait_for_equal
 from tests.fleet.promotion import HELLO, check_handover
 from tokenmill.broker.keys import Kind, idempotency_key, pool_key, pool_prefix

@@ -5,17 +5,11 @@ from contextlib import contextmanager
 import openai
 import pytest
 
+from harness.cluster import PASSWORD, is_primary, wait_for_replica
 from harness.fleet import Fleet
-from harness.replication import (
-    PASSWORD,
-    SENTINEL_PASSWORD,
-    SERVICE,
-    SentinelGroup,
-    is_primary,
-    wait_for_replica,
-)
 from harness.waiting import wait_for, wait_for_at_most, wait_for_equal
 from tests.fleet.promotion import ENDLESS, HELLO, check_handover
+from tests.support.replication import SENTINEL_PASSWORD, SERVICE, SentinelGroup
 from tokenmill.broker.store import check_store
 from tokenmill.errors import StartupError
 from tokenmill_ops.store import bundled_server

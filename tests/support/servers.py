@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.cluster import wait_for_replica
 from harness.redis_server import RedisServer
 from harness.waiting import free_port
-from tests.support.replication import wait_for_replica
 from tokenmill_ops.store import bundled_server, find_server
 
 ROOT = Path(__file__).parents[2]

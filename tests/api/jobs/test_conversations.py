@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from harness import MODEL
+from harness.cluster import Cluster
 from harness.fleet import Fleet
-from harness.replication import Cluster
 from harness.waiting import wait_for, wait_for_empty
 from tests.compat.test_stored_format import IDS, STATE, restore
 from tokenmill.broker.keys import pool_prefix

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from harness.cluster import Cluster
 from harness.redis_server import RedisServer
 from harness.waiting import free_port
-from tests.support.replication import Cluster
 from tests.support.servers import DOCUMENTED_RULES, ROOT, SERVERS, add_user, installed
 from tokenmill.broker.scripts import load_script
 from tokenmill.broker.store import Store, StoreUnavailable, check_store

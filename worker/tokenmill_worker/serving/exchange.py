@@ -80,7 +80,7 @@ class Exchanger:
         self.departure.is_asked_for = True
         self.departure.is_hurried |= at_once
         for shard in self._shards.values():
-            shard.schedule(Urgency.NOW)
+            shard.schedule([Urgency.NOW])
 
     def on_engine_lost(self) -> None:
         """Leaves at once. Its jobs fare as if the worker had died, since one may be the cause."""
@@ -107,9 +107,10 @@ class Exchanger:
             wants_claim = demand.is_woken or (name == wanted and demand.may_fit(room))
             has_room_to_tell = is_stale and shard.is_said_to_be_full and room[-1].sequences > 0
             is_due = wants_claim or has_room_to_tell
-            is_new_sickness = self.sickness and not shard.is_draining
+            if self.sickness and not shard.is_draining:
+                urgencies.add((name, Urgency.NOW))
             shard.schedule(
-                Urgency.NOW if is_new_sickness else urgencies.get(name, Urgency.HEARTBEAT),
+                (urgency for urgency in Urgency if (name, urgency) in urgencies),
                 now + self._order.busy_seconds(now) if is_due else math.inf,
             )
 

@@ -73,13 +73,10 @@ class HeldJobs:
     def num_jobs_by_shard(self) -> Counter[str]:
         return Counter(lease.shard for lease in self._leases.values() if lease.takes_room)
 
-    def urgencies(self) -> dict[str | None, Urgency]:
-        """For each shard, that of its most urgent job."""
-        found = dict.fromkeys(map(pool_of, self._refusals), Urgency.NOW)
-        for lease in self._leases.values():
-            if (urgency := urgency_of(lease)) > found.get(lease.shard, Urgency.HEARTBEAT):
-                found[lease.shard] = urgency
-        return found
+    def urgencies(self) -> set[tuple[str | None, Urgency]]:
+        """Those that there are, each with its shard."""
+        refused = {(pool_of(job_id), Urgency.NOW) for job_id in self._refusals}
+        return refused | {(lease.shard, urgency_of(lease)) for lease in self._leases.values()}
 
     def writes(self, shard: str | None = None, least: Urgency = Urgency.HEARTBEAT) -> list[Write]:
         """For the jobs that are at least so urgent, in one shard or in all."""
@@ -87,7 +84,7 @@ class HeldJobs:
         for lease in leases:
             lease.has_news = False
         refusals = (it for it in self._refusals.values() if shard in (None, pool_of(it.job_id)))
-        return [*bounded_writes(leases), *refusals]
+        return [*bounded_writes(leases, may_be_brief=least > Urgency.HEARTBEAT), *refusals]
 
     def note_news(self, job_id: str) -> None:
         """The job has been cancelled, or has gained a listener. The next write finds out which."""
@@ -171,7 +168,7 @@ class HeldJobs:
             lease.is_out_of_faults = claim.is_out_of_faults
             lease.mark, lease.is_heard = claim.mark, claim.is_heard
             lease.has_news = job.id in self._early_news
-            if claim.failed_over:
+            if claim.failed_over or claim.is_suspect:
                 lease.retraces_until = claim.log_length + _RETRACED_TOKENS * job.num_choices
             self._leases[job.id] = lease
             if len(log) == claim.log_length:

@@ -13,7 +13,7 @@ from tokenmill_worker.serving.leases import JobLease, LeaseState
 _WRITE_BYTES = 48 * 1024
 """Of one job. A single event may be larger."""
 _EXCHANGE_BYTES = 1024 * 1024
-_WINDOW_SECONDS_A_STREAM, _LONGEST_WINDOW_SECONDS = 0.00075, 0.1
+_WINDOW_SECONDS_A_JOB, _LONGEST_WINDOW_SECONDS = 0.00075, 0.1
 
 
 class Urgency(IntEnum):
@@ -22,7 +22,7 @@ class Urgency(IntEnum):
     WINDOW = auto()
     """A stream listens, so it is written when the present window ends."""
     NEXT = auto()
-    """It goes with the next exchange, which need not come at once."""
+    """It goes with the next exchange, and waits no longer than a window for that."""
     NOW = auto()
 
 
@@ -34,13 +34,13 @@ def urgency_of(lease: JobLease) -> Urgency:
     if lease.unconfirmed_bytes >= _WRITE_BYTES or lease.logged < lease.retraces_until:
         return Urgency.NOW
     if lease.owes_first_token:  # which clears its strikes, whoever listens
-        return Urgency.NOW if lease.is_heard or lease.was_suspect else Urgency.NEXT
+        return Urgency.NOW if lease.is_heard else Urgency.NEXT
     return Urgency.WINDOW if lease.is_heard else Urgency.HEARTBEAT
 
 
-def window_seconds(num_streams: int) -> float:
+def window_seconds(num_jobs: int) -> float:
     """Shorter than a step for a few streams, whose tokens are therefore written as they come."""
-    return min(num_streams * _WINDOW_SECONDS_A_STREAM, _LONGEST_WINDOW_SECONDS)
+    return min(num_jobs * _WINDOW_SECONDS_A_JOB, _LONGEST_WINDOW_SECONDS)
 
 
 def bounded_writes(leases: Iterable[JobLease], *, may_be_brief: bool) -> list[Write]:

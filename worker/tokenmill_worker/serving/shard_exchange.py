@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -63,8 +63,8 @@ class ShardExchange:
         self._held_jobs = host.held_jobs
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._due_at = self._next_heartbeat = self._next_window = -math.inf
-        self._next_call = math.inf
+        self._due_at = self._next_heartbeat = self._next_window = self._next_exchange = -math.inf
+        self._next_expiry = math.inf
         self._fleet_streams = 0
 
     def on_message(self, message: bytes) -> None:
@@ -85,12 +85,16 @@ class ShardExchange:
     def on_tick(self) -> None:
         pass
 
-    def schedule(self, urgency: Urgency, claim_at: float = math.inf) -> None:
+    def schedule(self, urgencies: Iterable[Urgency], claim_at: float = math.inf) -> None:
         """Sets the time of the next exchange. Times are on the monotonic clock."""
-        write_at = {Urgency.NOW: -math.inf, Urgency.WINDOW: self._next_window}.get(
-            urgency, math.inf
-        )
-        due_at = min(write_at, claim_at, self._next_heartbeat, self._next_call)
+        deadlines = {
+            Urgency.HEARTBEAT: math.inf,
+            Urgency.WINDOW: self._next_window,
+            Urgency.NEXT: self._next_exchange,
+            Urgency.NOW: -math.inf,
+        }
+        writes_at = (deadlines[urgency] for urgency in urgencies)
+        due_at = min(*writes_at, claim_at, self._next_heartbeat, self._next_expiry)
         if (seconds := due_at - time.monotonic()) <= 0:
             self._due.set()
         elif due_at != self._due_at:
@@ -130,16 +134,19 @@ class ShardExchange:
         is_heartbeat = now >= self._next_heartbeat
         if is_heartbeat:
             self._next_heartbeat = now + self._host.heartbeat_seconds
-        least = Urgency.WINDOW if now >= self._next_window else Urgency.NOW
+        self._next_exchange = now + window_seconds(self._held_jobs.num_running)
+        least = Urgency.WINDOW if now >= self._next_window else Urgency.NEXT
         if is_heartbeat or self.is_draining:  # the store takes these for all that the worker holds
             least = Urgency.HEARTBEAT
-        if least < Urgency.NOW:
+        if least <= Urgency.WINDOW:
             streams = max(self._fleet_streams, self._held_jobs.num_heard)
             self._next_window = now + window_seconds(streams)
         writes = self._held_jobs.writes(self.name, least)
         reply = await self._host.exchange(self, writes, is_heartbeat=is_heartbeat)
         self.is_away, self.is_finishing, self.has_left = False, self.is_draining, reply.has_left
-        self._next_call = time.monotonic() + max(reply.next_expiry_seconds, _SHORTEST_WAIT_SECONDS)
+        self._next_expiry = time.monotonic() + max(
+            reply.next_expiry_seconds, _SHORTEST_WAIT_SECONDS
+        )
         if reply.survey:
             self._fleet_streams = reply.survey.interactive_jobs
 
