@@ -25,7 +25,7 @@ from harness.waiting import wait_for
 from tokenmill.catalog import open_model
 
 _ROOT = Path(__file__).parents[1]
-_JOBS, _PROMPT_TOKENS, _OUTPUT_TOKENS, _WAVES = 128, 128, 256, 4
+_JOBS, _PROMPT_TOKENS, _OUTPUT_TOKENS, _WAVES = 128, 128, 256, 3
 _GPU_STEP_SECONDS = 0.01
 _IDLE_SECONDS = 20
 
@@ -127,7 +127,9 @@ async def _load(url: str, way: str, waves: int) -> None:
         for _ in range(waves):
             prompt = [random.randrange(1000, 40_000) for _ in range(_PROMPT_TOKENS)]
             body = {"prompt": prompt, "max_tokens": _OUTPUT_TOKENS, "ignore_eos": True}
-            reply = await (_stream if way == "streamed" else _poll)(session, body | {"top_k": 40})
+            reply = await (_stream if way == "streamed" else _poll)(
+                session, body | {"temperature": 0}
+            )
             if b'"completion_tokens":%d,' % _OUTPUT_TOKENS not in reply:
                 raise RuntimeError(f"the server did not do the whole job: {reply[-500:]!r}")
 

@@ -22,6 +22,7 @@ from tokenmill_api.http.headers import ReplyHeaders
 from tokenmill_api.http.openapi import finish_document
 from tokenmill_api.http.paths import PlainPaths
 from tokenmill_api.http.stopping import Stopping
+from tokenmill_api.jobs.conversations import Conversations
 from tokenmill_api.jobs.pools import Pools
 from tokenmill_api.jobs.quotas import Quotas
 from tokenmill_api.jobs.submit import Policy, Submitter
@@ -79,10 +80,11 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
                 batch_retention_seconds=settings.batch_retention_seconds,
                 bodies=Bodies(settings.body_timeout_seconds, settings.body_memory_mib * 2**20),
             )
-            running = asyncio.create_task(pools.run())
+            running = asyncio.gather(pools.run(), Conversations(store).run())
             yield {"front_end": parts}
             running.cancel()
-            await asyncio.wait([running])
+            with suppress(asyncio.CancelledError):
+                await running
 
     app = _App(
         title="tokenmill",

@@ -13,7 +13,7 @@ import math
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from tokenmill.broker.keys import pool_prefix
+from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Producer
 from tokenmill.broker.store import Store, StoreUnavailable, load_script
 from tokenmill.jobs import pool_of
@@ -82,7 +82,7 @@ class Conversations:
         place = hold.place
         while await self._run("release_turn", place.conversation, place.part, _PARTS_PER_SCRIPT):
             pass
-        await self._store.command("ZREM", f"{pool_prefix(_SCHEDULE)}holds", hold.encode())
+        await self._store.command("ZREM", pool_key(_SCHEDULE, Kind.HOLDS), hold.encode())
 
     async def read(self, place: Place, *, with_earlier: bool = True) -> list[bytes] | None:
         """The items of each part up to `place`, oldest first. None if they have gone."""

@@ -152,4 +152,4 @@ def _decode(parts: list[bytes]) -> list[dict[str, Any]]:
 
 
 def _conversations(pools: Pools) -> Conversations:
-    return Conversations(pools._store)
+    return Conversations(pools.store)

@@ -206,7 +206,7 @@ class Pool:
 
 class Pools:
     def __init__(self, store: Store, models: Sequence[ServedModel], num_shards: int = 1) -> None:
-        self._store = store
+        self.store = store
         self._by_name = {model.card.name: Pool(store, model, num_shards) for model in models}
         self._by_id = {pool.id: pool for pool in self}
 
@@ -220,7 +220,7 @@ class Pools:
     async def _close_spare_connections(self) -> None:
         while True:
             await asyncio.sleep(_SPARE_CONNECTION_SECONDS)
-            await self._store.close_spare_connections()
+            await self.store.close_spare_connections()
 
     def named(self, model: str | None) -> Pool:
         """The pool for a request's `model`, which may be left out when there is only one."""

@@ -1,6 +1,7 @@
 """Every Redis key and channel. The scripts build the same names with `key(kind, ...)`.
 
-The only others start with `rq:`. They are rq's own, and hold nothing that has to last.
+The only others are a stored conversation's hash, the key that the check at start tries, and those
+that start with `rq:`, which are rq's own and hold nothing that has to last.
 """
 
 import hashlib
@@ -80,6 +81,10 @@ class Kind(StrEnum):
     """`:<chore>`, a sorted set of that chore's subjects, by the time at which they are due."""
     LEASES = "leases"
     """`:<chore>`, a hash: the lease on each subject that is being worked on."""
+
+    # Stored conversations share this one.
+    HOLDS = "holds"
+    """A sorted set: when to check next that a response which holds a part of one still exists."""
 
 
 def pool_prefix(pool: str) -> str:

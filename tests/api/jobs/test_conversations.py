@@ -1,6 +1,5 @@
 """A conversation's items are stored once, and for just as long as a response needs them."""
 
-import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from string import ascii_lowercase
 
@@ -54,14 +53,7 @@ def stored(*clients):
     return "".join(text for each in hashes for pair in each.items() for text in pair)
 
 
-def swept(url, *clients):
-    """The keys of conversations that a sweep leaves."""
-
-    async def sweep():
-        async with Store(url) as store:
-            await Conversations(store).sweep()
-
-    asyncio.run(sweep())
+def conversation_keys(*clients):
     return [key for client in clients for key in client.keys("*conversation*")]
 
 
@@ -188,7 +180,7 @@ def outlives_its_first_turns(fleet, brief, lasting, model, *clients):
     before = listed(lasting, last)
 
     def is_aside_forgotten():
-        return swept(fleet.redis_url, *clients) and "Aside?" not in stored(*clients)
+        return conversation_keys(*clients) and "Aside?" not in stored(*clients)
 
     wait_for(is_aside_forgotten, "the branch to be forgotten")
     with pytest.raises(openai.NotFoundError):
@@ -197,7 +189,7 @@ def outlives_its_first_turns(fleet, brief, lasting, model, *clients):
     final = say(brief, "Final?", last)
     lasting.delete(last.id)
     assert listed(brief, final)[:5] == before
-    wait_for_empty(lambda: swept(fleet.redis_url, *clients), "the conversation to be forgotten")
+    wait_for_empty(lambda: conversation_keys(*clients), "the conversation to be forgotten")
     assert "Early?" not in stored(*clients)
 
 
