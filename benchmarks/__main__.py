@@ -15,6 +15,7 @@ from benchmarks import (
     memory,
     overheads,
     roofline,
+    scheduling,
     store_load,
     throughput,
 )
@@ -30,6 +31,7 @@ BENCHMARKS = {
         costly.beside_a_costly_job,
         *(front_end.streaming, front_end.open_streams),
         *(store_load.store_load, store_load.shards, backlog.backlog),
+        *(scheduling.affinity, scheduling.fairness),
         *(memory.memory, batch_scale.batch_scale),
     )
 }
@@ -42,6 +44,7 @@ def main() -> None:
     parser.add_argument("--peer-int8", help="the same in 8 bits")
     parser.add_argument("--engine", choices=PROGRAMS, help="the only one for `attached`")
     parser.add_argument("--chart", type=Path, help="where `standard` draws its SVG chart")
+    parser.add_argument("--trace", type=Path, help="requests for `affinity` to replay")
     options = vars(parser.parse_args())
     if unknown := set(options["names"]) - BENCHMARKS.keys():
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")

@@ -38,7 +38,7 @@ class Release:
     def start_api(self, **settings: Any) -> Api:
         with patch("harness.fleet.run_api", partial(_run_api, self._folder)):
             api = self._fleet.start_api(**settings)
-        assert "unserved" not in api.http.get("/v1/fleet").json()
+        assert "/v1/messages" not in api.http.get("/openapi.json").json()["paths"]
         return api
 
     def start_worker(self, **settings: Any) -> Worker:

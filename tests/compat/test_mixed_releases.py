@@ -58,6 +58,14 @@ def test_a_worker_of_the_release_runs_a_new_front_ends_job_or_leaves_it_alone(fl
     assert choices(fleet, dry) != by_the_release == choices(fleet, fleet.submit(PLAIN))
 
 
+def test_a_front_end_of_the_release_refuses_a_log_that_it_would_misread(fleet, release):
+    old_api = release.start_api()
+    fleet.start_api()
+    fleet.start_worker()
+    choices(fleet, job_id := fleet.submit(PLAIN))
+    assert old_api.http.get(f"/v1/jobs/{job_id}").status_code == 503
+
+
 def test_a_job_moves_from_the_release_to_a_new_worker_and_back(fleet, release):
     fleet.start_api()
     first, body = release.start_worker(step_seconds=0.02), PLAIN | {"max_tokens": 600}

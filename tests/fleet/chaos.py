@@ -1,6 +1,6 @@
 """A seeded chaos run: the same requests on a fleet that keeps breaking and on a calm one.
 
-    python -m tests.fleet.chaos --jobs 1000 --faults 50 --seed 1 [--real]
+    python -m tests.fleet.chaos --jobs 1000 --faults 50 --seed 1 [--real] [--shards 3]
 
 The seed fixes the requests and the order of the faults. Where each fault lands is up to the clock.
 """
@@ -12,16 +12,19 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness import MODEL
+from harness.cluster import Cluster
 from harness.fleet import Fleet
 from harness.waiting import wait_for
 from tests.fleet.chaos_clients import make_requests, weights_named_in
-from tests.fleet.chaos_faults import FAULTS, PLUGINS, Saboteur
+from tests.fleet.chaos_faults import FAULTS, PLUGINS, Saboteur, keys_of
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import open_model
+from tokenmill.jobs import pool_of
 
 
 @dataclass
@@ -47,23 +50,29 @@ class Outcome:
         return self.logs == self.jobs and not (self.differing or self.logs_without_one_ending)
 
 
-def run_chaos(folder, card, *, jobs, faults, seed, scripted):
+def run_chaos(folder, card, *, jobs, faults, seed, scripted, shards=1):
+    """With several shards, the store is a cluster of three."""
     rng = random.Random(seed)
     requests = make_requests(rng, jobs, longest=48 if scripted else 24)
     plan = [FAULTS[number % len(FAULTS)] for number in range(faults)]
     rng.shuffle(plan)
-    with Fleet(folder / "chaos", card, scripted=scripted) as fleet, ThreadPoolExecutor(64) as pool:
-        saboteur, futures = Saboteur(fleet, rng), []
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(folder)) if shards > 1 else None
+        url = cluster and (cluster.wait_until_up() or cluster.url)
+        fleet = stack.enter_context(Fleet(folder / "chaos", card, scripted=scripted, redis_url=url))
+        stores = cluster.primaries if cluster else [fleet.store]
+        pool = stack.enter_context(ThreadPoolExecutor(64))
+        saboteur, futures = Saboteur(fleet, rng, stores, shards), []
         for number, fault in enumerate(plan):
             # Each fault gets fresh requests, and strikes once they are generating.
             saboteur.prepare(fault)
             wave = requests[number * jobs // faults : (number + 1) * jobs // faults]
             futures += [pool.submit(request.fetch, saboteur.apis) for request in wave]
-            _wait_for_generation(fleet, futures)
+            _wait_for_generation(stores, futures)
             saboteur.strike(fault)
             saboteur.wait_until_whole()
         replies = [_reply_of(future) for future in futures]
-        found = _audit(fleet)
+        found = _audit(fleet, stores)
 
     names = [weights_named_in(reply) for reply in replies]
     expected = {}
@@ -87,31 +96,31 @@ def _reply_of(future):
     return error or future.result()
 
 
-def _wait_for_generation(fleet, futures):
-    store, deadlines = fleet.store.client, pool_key(fleet.pool, Kind.DEADLINES)
-
-    def is_generating(job_id):
-        job = pool_key(fleet.pool, Kind.JOB, job_id)
+def _wait_for_generation(stores, futures):
+    def is_generating(store, job_id):
+        job = pool_key(pool_of(job_id), Kind.JOB, job_id)
         return store.hmget(job, "status", "progressed") == ["in_progress", "1"]
 
     wait_for(
         lambda: (
-            any(map(is_generating, store.zrange(deadlines, 0, -1)))
+            any(
+                is_generating(store, job)
+                for store, key in keys_of(stores, Kind.DEADLINES)
+                for job in store.zrange(key, 0, -1)
+            )
             or all(future.done() for future in futures)
         ),
         "a job to generate",
     )
 
 
-def _audit(fleet):
-    store = fleet.store.client
+def _audit(fleet, stores):
     logs = [
         [fields["e"][8:].startswith('["e"') for _, fields in store.xrange(key)]
-        for key in store.keys(pool_key(fleet.pool, Kind.LOG, "*"))
+        for store, key in keys_of(stores, Kind.LOG, "*")
     ]
     jobs = [
-        store.hmget(key, "failovers", "affinity")
-        for key in store.keys(pool_key(fleet.pool, Kind.JOB, "*"))
+        store.hmget(key, "failovers", "affinity") for store, key in keys_of(stores, Kind.JOB, "*")
     ]
     kept = re.findall(r"finishing (\d+) jobs", "".join(worker.log for worker in fleet.workers))
     return {
@@ -129,6 +138,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--shards", type=int, default=1)
     parser.add_argument("--real", action="store_true", help="the model, not its scripted stand-in")
     options = vars(parser.parse_args())
     card, scripted = open_model(MODEL, weights=True), not options.pop("real")

@@ -3,7 +3,9 @@
 import time
 from collections import Counter
 
+from harness.cluster import tell
 from harness.waiting import wait_for
+from tokenmill.broker.keys import Kind, pool_key
 
 FAULTS = (
     *("kill worker", "freeze worker", "stop worker", "broken worker", "roll out"),
@@ -16,11 +18,19 @@ _LEASE_SECONDS = 1.0
 _KINDS = (PLUGINS, PLUGINS, {"kv_cache_tokens": 1024}, PLUGINS | {"kv_cache_tokens": 64})
 
 
+def keys_of(stores, kind, *parts):
+    """Those of every shard, each with the client of its store."""
+    pattern = pool_key("*", kind, *parts)
+    return [(store.client, key) for store in stores for key in store.client.keys(pattern)]
+
+
 class Saboteur:
     """Keeps two front ends and a worker of each kind, replacing what it breaks."""
 
-    def __init__(self, fleet, rng):
+    def __init__(self, fleet, rng, stores, shards):
         self._fleet = fleet
+        self._stores = stores
+        self._shards = shards
         self._rng = rng
         self.weights = 0
         self.apis = [self._start_api() for _ in range(2)]
@@ -46,9 +56,11 @@ class Saboteur:
             self.apis[index := self._rng.randrange(2)].kill()
             self.apis[index] = self._start_api()
         elif fault == "kill store":
-            self._fleet.store.kill()
+            (store := self._rng.choice(self._stores)).kill()
             time.sleep(pause / 2)
-            self._fleet.store.start()
+            store.start()
+            if len(self._stores) > 1:
+                wait_for(lambda: "cluster_state:ok" in tell(store, "INFO"), "the cluster")
         elif fault == "broken worker":
             assert self._leaving[0].wait() == 1, self._leaving[0].log
         elif fault == "roll out":
@@ -68,8 +80,8 @@ class Saboteur:
             self._workers[index] = self._start_worker(_KINDS[index])
 
     def _some_busy_worker(self):
-        store, held = self._fleet.store.client, Counter()
-        for queue in store.keys("*:queue:*"):
+        held = Counter()
+        for store, queue in keys_of(self._stores, Kind.QUEUE, "*"):
             for consumer in store.xinfo_consumers(queue, "workers"):
                 held[int(consumer["name"].split("-")[-2])] += consumer["pending"]
         odds = [held[worker.pid] + 0.001 for worker in self._workers]
@@ -77,7 +89,7 @@ class Saboteur:
 
     def _start_api(self):
         # Faults come so thickly that an innocent job can lose three workers before one token.
-        return self._fleet.start_api(wait=False, max_attempts=8, **PLUGINS)
+        return self._fleet.start_api(wait=False, max_attempts=8, shards=self._shards, **PLUGINS)
 
     def _start_workers(self):
         """One by one, so that the small one is never the only one with its weights."""
