@@ -19,7 +19,7 @@ resources:
   - worker.yaml
   - autoscaling.yaml
 
-# For vLLM in place of the built-in engine:
+# For vLLM in place of the built-in engine. Add `shards` to the list for a model with --shards.
 # components: [vllm]
 
 patches:
