@@ -194,8 +194,8 @@ async def test_an_idle_worker_and_dropped_streams_leave_no_error_and_no_connecti
     wait_for_equal(fleet.unfinished, 0, "the queues to empty")
     wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "only the wake channel")
     wait_for_at_most(of_api, baseline[0], "the front end's connections")
-    # A worker keeps one more, on which it asks why a job has gone while it makes its next exchange.
-    wait_for_at_most(of_worker, baseline[1] + 1, "the worker's connections")
+    # Beside an exchange, a worker may at once ask why a job has gone, and which server it is on.
+    wait_for_at_most(of_worker, baseline[1] + 2, "the worker's connections")
     wait_for_at_most(process.num_fds, baseline[2], "open files")
     for log in (worker.log, fleet.api.log):
         assert "WARNING" not in log and "ERROR" not in log

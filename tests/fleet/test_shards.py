@@ -1,5 +1,6 @@
 """One model over three shards of a real cluster looks like one queue."""
 
+import asyncio
 import base64
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,11 @@ from harness.fleet import Fleet, read_events
 from harness.redis_server import RedisServer
 from harness.waiting import wait_for, wait_for_equal
 from tests.api.batches.rig import Receiver, answers, row, run_batch, start_chores
-from tokenmill.broker.keys import pool_prefix
-from tokenmill.jobs import pool_of
+from tokenmill.broker.keys import Kind, pool_key, pool_prefix
+from tokenmill.broker.producer import Producer, Terms
+from tokenmill.broker.store import Store
+from tokenmill.jobs import Job, new_job_id, pool_of
+from tokenmill.params import SamplingParams
 
 SHORT = {"prompt": "On", "max_tokens": 4, "seed": 1}
 ENDLESS = {"prompt": "On", "max_tokens": 8000, "ignore_eos": True}
@@ -128,7 +132,8 @@ def test_the_number_is_raised_under_a_stream_and_batches_and_webhooks_follow(
         sharded.start_worker(step_seconds=0.005, wait=False)
         start_chores(sharded, chores_redis_url=rq.url, wait=False, **hooks)
         old = sharded.start_api(**hooks)
-        stream = iter(old.client().completions.create(model=MODEL, **ENDLESS, stream=True))
+        create = old.client().completions.create
+        stream = iter(create(model=MODEL, prompt="On", max_tokens=8000, stream=True))
         next(stream)
         sharded.start_api(shards=3, **hooks)
         job_ids = [sharded.submit(SHORT) for _ in range(3)]
@@ -155,3 +160,48 @@ def test_a_store_that_comes_back_empty_gets_its_list_of_shards_again(fleet):
     fleet.store.restart(empty=True)
     wait_for(lambda: fleet.store.client.keys("*:shards"), "the list")
     assert [each["stream"] for each in queues(fleet)] == streams and len(streams) == 9
+
+
+def test_a_backlog_in_one_shard_starves_no_lower_lane_in_another(fleet):
+    fleet.start_api(shards=2)
+    background = [fleet.submit(SHORT) for _ in range(2)]
+    lone = next(each for each in background if pool_of(each) != fleet.pool)
+
+    async def fill_first_shard():
+        async with Store(fleet.redis_url) as store:
+            made = {"prompts": [[5]], "params": SamplingParams(max_tokens=4, seed=0)}
+            ids = [new_job_id(fleet.pool) for _ in range(60)]
+            jobs = [Job(id=each, fingerprint=fleet.card.fingerprint, **made) for each in ids]
+            await Producer(store, fleet.pool).submit_many([(job, Terms()) for job in jobs])
+            return ids
+
+    *_, last = asyncio.run(fill_first_shard())
+    fleet.start_worker(max_batch=1, step_seconds=0.005)
+    fleet.wait_for_status(lone, "completed")
+    wait_for_equal(lambda: sum(each["unfinished"] for each in queues(fleet)), 0, "the backlog")
+    started_ms = fleet.store.client.hget(pool_key(fleet.pool, Kind.JOB, last), "started_ms")
+    assert fleet.job(lone)["ended_at"] < int(started_ms) / 1000
+
+
+@pytest.mark.slow
+def test_the_other_shards_go_on_while_one_is_down(tmp_path, card):
+    with Cluster(tmp_path) as cluster, Fleet(tmp_path, card, redis_url=cluster.url) as fleet:
+        cluster.wait_until_up()
+        fleet.start_api(shards=3, tenant_max_queued_jobs=["9"])
+        first = fleet.join_worker(step_seconds=0.02, lease_seconds=1)
+        job_ids = [fleet.submit(ENDLESS | {"max_tokens": 1000}) for _ in range(3)]
+        for job_id in job_ids:
+            fleet.wait_for_tokens(job_id)
+        fleet.join_worker()
+        down = next(each for each in job_ids if pool_of(each) != fleet.pool)
+        (node := cluster.first_owner(pool_prefix(pool_of(down)))).kill()
+        first.kill()
+
+        def is_completed(job_id):
+            return fleet.http.get(f"/v1/jobs/{job_id}").json().get("status") == "completed"
+
+        wait_for(lambda: all(map(is_completed, set(job_ids) - {down})), "the failovers")
+        new = [fleet.submit(SHORT) for _ in range(4)]
+        wait_for(lambda: all(map(is_completed, new)), "new jobs")
+        node.start()
+        wait_for(lambda: is_completed(down), "the job of the shard that was down")

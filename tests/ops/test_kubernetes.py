@@ -4,6 +4,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from harness.fleet import Fleet
 from tests.ops.deployment import (
     ROOT,
     SECRETS,
@@ -150,18 +151,20 @@ def test_keda_can_reach_the_store_from_its_own_namespace():
         assert login["spec"]["secretTargetRef"] == [password]
 
 
-def test_with_shards_keda_reads_each_lanes_sum_from_the_front_ends(fleet):
+def test_with_shards_keda_reads_each_lanes_sum_from_the_front_ends(tmp_path, card):
     spec = manifests_of("ScaledObject")["worker"]["spec"]
     patch = yaml.safe_load((ROOT / "ops/kubernetes/shards/autoscaling.yaml").read_text())
     triggers = {each["name"]: each["metadata"] for each in patch["spec"]["triggers"]}
     assert set(spec["advanced"]["scalingModifiers"]["formula"].split(" + ")) == set(triggers)
     service = manifests_of("Service")["api"]
     origin = "http://{name}.{namespace}.svc:".format(**service["metadata"])
-    fleet.start_api(shards=3)
-    for _ in range(5):
-        fleet.submit({"prompt": "On"})
+    with Fleet(tmp_path, card) as fleet:
+        fleet.start_api(shards=3)
+        for _ in range(5):
+            fleet.submit({"prompt": "On"})
+        metrics = fleet.http.get("/metrics").text
     for lane, trigger in triggers.items():
         assert trigger["url"] == f"{origin}{service['spec']['ports'][0]['port']}/metrics"
         selector = re.escape(trigger["valueLocation"].removesuffix("}"))
-        [value] = re.findall(rf"^{selector}.*}} (.*)$", fleet.http.get("/metrics").text, re.M)
+        [value] = re.findall(rf"^{selector}.*}} (.*)$", metrics, re.M)
         assert float(value) == (5 if lane == "background" else 0)

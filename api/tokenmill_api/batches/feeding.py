@@ -189,7 +189,7 @@ class Feeder:
             if isinstance(prepared, Result):
                 this.results.append(prepared)
             else:
-                shards = prepared.pool.producer.shards
+                shards = prepared.pool.served_shards
                 row = Row(number, this.next_offset, len(line), shards[number % len(shards)])
                 this.window[number] = row
                 this.new_jobs.append(_in_shard(prepared, this.batch, row))

@@ -42,7 +42,6 @@ class Pool:
         self._subscribers: dict[str, Subscriber] = {}
         self._has_new_subscriber = asyncio.Event()
         self._router = ShardRouter()
-        self._shards_away: set[str] = set()
         self._hang_ups: set[str] = set()
         self._has_strangers_only = False
         self._last_state, self._read_at = PoolState([], []), -math.inf
@@ -59,15 +58,23 @@ class Pool:
     def read(self, job_id: str) -> LogReader:
         return LogReader(self._store, shard_of(self.id, job_id), job_id)
 
+    @property
+    def served_shards(self) -> list[str]:
+        """Only the first while all workers are of release 1, which knows no other."""
+        workers = self._last_state.workers
+        is_release_1 = workers and not any(each.abilities for each in workers)
+        return [self.id] if is_release_1 else self.producer.shards
+
     def shard_for(self, prefixes: Sequence[Prefix]) -> str:
-        return self._router.choose(self.producer.shards, prefixes, self._shards_away)
+        return self._router.choose(self.served_shards, prefixes, self.producer.shards_away)
 
     async def queue_limit(self, job: Job, limit: int) -> int:
         """What the other shards leave of a lane's limit to the job's own."""
         if len(self.producer.shards) == 1:
             return limit
         lanes, index = self._last_state.lanes, job.lane.priority
-        if not lanes or lanes[index].unfinished + _NEARLY_FULL_JOBS > limit:
+        is_nearly_full = not lanes or lanes[index].unfinished + _NEARLY_FULL_JOBS > limit
+        if is_nearly_full and not self.producer.shards_away:
             with suppress(StoreUnavailable):  # the job's own shard may be there all the same
                 await self.state()
         shards, own = self._last_state.shards, shard_of(self.id, job.id)
@@ -84,7 +91,7 @@ class Pool:
         if len(state.shards) >= len(self.producer.shards):
             self.producer.shards = list(state.shards)
         # Just after an outage, the ablest worker may only be the last to reconnect.
-        workers = list(filter(self._takes_jobs, state.workers)) if self._store.settled else []
+        workers = list(filter(self._takes_jobs, state.workers)) if self._is_settled else []
         self.model.fleet_context.observe(
             max((each.max_model_len for each in workers), default=None)
         )
@@ -96,7 +103,7 @@ class Pool:
     async def look_for_workers(self) -> None:
         """Finds the first worker without waiting for the next sweep."""
         is_due = time.monotonic() - self._read_at > _FRESH_SECONDS
-        if is_due and self._store.settled and not self.model.fleet_context.is_live:
+        if is_due and self._is_settled and not self.model.fleet_context.is_live:
             await self.state()
 
     def why_waiting(self, job: JobState) -> dict[str, str] | None:
@@ -142,6 +149,10 @@ class Pool:
                 self._has_new_subscriber.clear()
                 await self._has_new_subscriber.wait()
 
+    @property
+    def _is_settled(self) -> bool:
+        return self._store.is_settled(self.id)
+
     def _subscriber(self, shard: str) -> Subscriber:
         if shard not in self._subscribers:
             self._subscribers[shard] = Subscriber(self._store, shard)
@@ -162,9 +173,9 @@ class Pool:
         try:
             await self.producer.sweep(shard)
         except StoreUnavailable:
-            self._shards_away.add(shard)
+            self.producer.shards_away.add(shard)
             raise
-        self._shards_away.discard(shard)
+        self.producer.shards_away.discard(shard)
         for job_id in [each for each in self._hang_ups if pool_of(each) == shard]:
             await self.abandon(job_id)
 

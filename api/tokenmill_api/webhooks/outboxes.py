@@ -2,14 +2,16 @@
 
 import hashlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from tokenmill.broker.keys import LEDGER, Kind, pool_key
 from tokenmill.broker.shards import list_shards
-from tokenmill.broker.store import Store, load_script
+from tokenmill.broker.store import Store, StoreUnavailable, load_script
 
 _SHORTEST_PAUSE_MS = 1000
 _LONGEST_PAUSE_MS = 3600 * 1000
@@ -47,27 +49,27 @@ class Outboxes:
 
     async def watch(self) -> set[str]:
         """Has the store keep these tenants' events, and returns the tenants with one due."""
-        run = self._store.run
-        found = [
-            await run(_script("watch_outboxes"), place, *self._tenants)
-            for place in await self._places()
-        ]
-        return {tenant.decode() for tenants in found for tenant in tenants}
+        found = await self._run_everywhere("watch_outboxes", *self._tenants)
+        return {tenant.decode() for tenants in found.values() for tenant in tenants}
 
     async def take(self, tenant: str) -> list[Notice]:
         """Each comes due again after a pause, unless it is removed."""
         limits = (_EVENTS_AT_ONCE, _SHORTEST_PAUSE_MS, _LONGEST_PAUSE_MS, _OLDEST_MS)
+        found = await self._run_everywhere("take_events", tenant, *limits)
         return [
             Notice(pool_key(place, Kind.OUTBOX, tenant), entry, bool(is_last))
-            for place in await self._places()
-            for entry, is_last in await self._store.run(
-                _script("take_events"), place, tenant, *limits
-            )
+            for place, events in found.items()
+            for entry, is_last in events
         ]
 
     async def remove(self, notice: Notice) -> None:
         await self._store.command("ZREM", notice.outbox, notice.entry)
 
-    async def _places(self) -> list[str]:
-        listed = [await list_shards(self._store, pool) for pool in self._pools]
-        return [LEDGER, *(shard for shards in listed for shard in shards)]
+    async def _run_everywhere(self, script: str, *arguments: object) -> dict[str, Any]:
+        """A shard that is away keeps its events for later."""
+        found = {LEDGER: await self._store.run(_script(script), LEDGER, *arguments)}
+        for pool in self._pools:
+            for shard in await list_shards(self._store, pool):
+                with suppress(StoreUnavailable):
+                    found[shard] = await self._store.run(_script(script), shard, *arguments)
+        return found

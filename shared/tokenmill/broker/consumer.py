@@ -86,6 +86,8 @@ class Consumer:
         lost: bool = False,
         may_claim: bool = True,
         peeks: bool = False,
+        was_woken: bool = False,
+        passed_over_by: int | None = None,
         reluctance: float = 0.0,
     ) -> ExchangeResult:
         """Renews all of this worker's leases. `room` has an entry for each lane.
@@ -99,7 +101,9 @@ class Consumer:
         `finishing` after a first such exchange has left it with some.
 
         A worker that `peeks` is told what it leaves waiting. When the store chooses a worker to
-        wake, this one counts as having `reluctance` fewer free places.
+        wake, this one counts as having `reluctance` fewer free places. One that `was_woken` passes
+        that on if it leaves a job. A lane that has starved for the worker's claims in other shards
+        gets a job in at the priority that it was `passed_over_by`.
         """
         if report:
             report = msgspec.structs.replace(
@@ -123,7 +127,9 @@ class Consumer:
             "may_claim": may_claim,
             "peeks": peeks,
             "reluctance": reluctance,
-            "reap": self._store.settled,
+            "was_woken": was_woken,
+            "passed_over_by": passed_over_by is not None and passed_over_by + 1,
+            "reap": self._store.is_settled(self.shard),
         }
         events = ("\n".join(write.events) for write in writes)
         reply = await self._store.run("exchange", self.shard, msgspec.json.encode(request), *events)

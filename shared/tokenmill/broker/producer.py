@@ -100,7 +100,9 @@ class Producer:
         self._exact_fingerprints = exact_fingerprints or {}
         self.pool = pool
         self.shards = [pool]
-        """Those that listings, quotas and sweeps cover."""
+        """Those that listings and quotas cover."""
+        self.shards_away: set[str] = set()
+        """Whose jobs do not count against a quota, so that the others can go on."""
 
     def beside(self, job_id: str) -> Self:
         """For the shards other than this job's."""
@@ -164,8 +166,9 @@ class Producer:
         return use.jobs, use.tokens
 
     async def read_quota(self, tenant: str) -> QuotaUse:
-        reads = (self._store.run("read_quota", shard, tenant) for shard in self.shards)
-        jobs, tokens, seconds = zip(*await asyncio.gather(*reads), strict=True)
+        shards = (shard for shard in self.shards if shard not in self.shards_away)
+        reads = (self._store.run("read_quota", shard, tenant) for shard in shards)
+        jobs, tokens, seconds = zip((0, 0, 0), *await asyncio.gather(*reads), strict=True)
         return QuotaUse(sum(jobs), sum(tokens), max(seconds))
 
     async def state(self, job_id: str) -> JobState | None:
@@ -197,10 +200,10 @@ class Producer:
 
     async def sweep(self, shard: str | None = None) -> None:
         """Deals with lost workers, and with jobs that are overdue, unserved or past retention."""
-        more = True
+        more, shard = True, shard or self.pool
         while more:
-            reap = int(self._store.settled)
-            more, keys = await self._store.run("sweep", shard or self.pool, _SWEEP_LIMIT, reap)
+            reap = int(self._store.is_settled(shard))
+            more, keys = await self._store.run("sweep", shard, _SWEEP_LIMIT, reap)
             await asyncio.gather(*(self._store.run_on("forget_key", key, job) for job, key in keys))
 
     def _arguments(self, job: Job, terms: Terms) -> tuple[bytes, bytes, bytes]:

@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import math
 import re
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,6 +19,7 @@ from tokenmill.broker.errors import AWAY, is_from_former_primary, is_outage
 from tokenmill.broker.errors import StoreFull as StoreFull
 from tokenmill.broker.errors import StoreUnavailable as StoreUnavailable
 from tokenmill.broker.keys import pool_prefix
+from tokenmill.broker.outages import Outages
 from tokenmill.broker.primaries import Primary, probe_key, probe_keys, read_run_id
 from tokenmill.broker.requirements import check_primary, unsafe_settings_of
 from tokenmill.broker.scripts import Script as Script
@@ -29,11 +28,11 @@ from tokenmill.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_SETTLING_SECONDS = 3.0
 _TURN_SECONDS = 20
 _REPLY_SECONDS = 5
 _SLOT_MAP_SECONDS = 1
 _STRAGGLER_SECONDS = 0.1
+_POOL_ID = re.compile("[0-9a-f]{8}")
 # redis-py names a sentinel that it cannot use by listing every option of its client.
 _CLIENT_REPR = re.compile(r"<redis\..*?host=([^,]+),port=(\d+).*?\)>\)>\)>")
 
@@ -49,9 +48,7 @@ class Store:
         self._in_flight = self._recent_peak = self._num_connections = 0
         self._may_send = asyncio.Event()
         self._may_send.set()
-        self._last_failure = -math.inf
-        self._away = False
-        self._has_answered = False
+        self._outages = {"": Outages(self.public_url)}
         self._run_ids: WeakKeyDictionary[AbstractConnection, str | None] = WeakKeyDictionary()
 
     async def __aenter__(self) -> Self:
@@ -67,10 +64,20 @@ class Store:
     @property
     def settled(self) -> bool:
         """False just after an outage, when a silent worker may only be reconnecting."""
-        return not self._away and time.monotonic() - self._last_failure > _SETTLING_SECONDS
+        return self._outages[""].is_settled
 
-    async def command(self, *words: Any, **options: Any) -> Any:
-        with self._watch():
+    def is_settled(self, pool: str) -> bool:
+        """The same for one pool, which on a cluster does not depend on the others' servers."""
+        return self._outages_of(pool).is_settled
+
+    def _outages_of(self, pool: str) -> Outages:
+        pool = pool if isinstance(self._client, RedisCluster) and _POOL_ID.fullmatch(pool) else ""
+        if pool not in self._outages:
+            self._outages[pool] = Outages(f"{self.public_url} (pool {pool})")
+        return self._outages[pool]
+
+    async def command(self, *words: Any, pool: str = "", **options: Any) -> Any:
+        with self._watch(pool):
             try:
                 async with asyncio.timeout(_TURN_SECONDS) as limit, self._turns:
                     limit.reschedule(asyncio.get_running_loop().time() + _REPLY_SECONDS)
@@ -131,17 +138,17 @@ class Store:
         # While a slot moves, each of two nodes has a part of the pool. Given one missing key the
         # new node would run the script on its part. Given two, both nodes refuse until it is whole.
         prefix = pool_prefix(pool)
-        return await self._evaluate(name, 2, prefix, f"{prefix}absent", *arguments)
+        return await self._evaluate(name, 2, prefix, f"{prefix}absent", *arguments, pool=pool)
 
     async def run_on(self, name: str, key: str, *arguments: Any) -> Any:
         return await self._evaluate(name, 1, key, *arguments)
 
-    async def _evaluate(self, name: str | Script, *words: Any) -> Any:
+    async def _evaluate(self, name: str | Script, *words: Any, pool: str = "") -> Any:
         script = load_script(name) if isinstance(name, str) else name
         try:
-            return await self.command("EVALSHA", script.digest, *words)
+            return await self.command("EVALSHA", script.digest, *words, pool=pool)
         except exceptions.NoScriptError:
-            return await self.command("EVAL", script.source, *words)
+            return await self.command("EVAL", script.source, *words, pool=pool)
 
     async def connect(self, key: str) -> AbstractConnection:
         """A connection of the caller's own to the server that holds `key`."""
@@ -250,7 +257,7 @@ class Store:
         return sorted(set().union(*found))
 
     @contextmanager
-    def _watch(self) -> Iterator[None]:
+    def _watch(self, pool: str = "") -> Iterator[None]:
         try:
             yield
         except exceptions.OutOfMemoryError as error:
@@ -259,14 +266,9 @@ class Store:
             if not is_outage(error):
                 raise
             cause = _CLIENT_REPR.sub(r"\1:\2", str(error)) or "no reply in time"
-            if self._has_answered and not self._away:
-                logger.warning("Redis at %s is away: %s", self.public_url, cause)
-            self._away, self._last_failure = True, time.monotonic()
+            self._outages_of(pool).on_failure(cause)
             raise StoreUnavailable(cause) from error
-        if self._away:
-            logger.info("Redis at %s is back", self.public_url)
-            self._last_failure = time.monotonic()
-        self._away, self._has_answered = False, True
+        self._outages_of(pool).on_answer()
 
 
 def check_store(url: str) -> None:

@@ -58,6 +58,18 @@ async def test_a_worker_claims_only_what_fits_and_skips_nothing(broker):
     assert ids(await broker.worker("b").claim(8)) == [large, small]
 
 
+async def test_a_worker_that_was_woken_but_has_filled_up_elsewhere_wakes_another(broker, server):
+    full, idle = await broker.join("full"), await broker.join("idle")
+    with server.client.pubsub() as wakes:
+        wakes.ssubscribe(full.consumer.wake_channel, idle.consumer.wake_channel)
+        await idle.claim(1, reluctance=0.1)
+        await full.claim(1)
+        await broker.submit()
+        await full.claim(0, peeks=True, was_woken=True)
+        woken = [wakes.get_message(timeout=5)["channel"] for _ in range(4)][2:]
+    assert woken == [full.consumer.wake_channel, idle.consumer.wake_channel]
+
+
 async def test_an_empty_worker_claims_a_job_whose_reply_may_not_fit(broker):
     job_id = await broker.submit(prompt=[1] * 995)
     assert ids(await broker.worker().claim(8)) == [job_id]

@@ -16,6 +16,7 @@ from tokenmill_worker.serving.compute_thread import EngineLoop
 from tokenmill_worker.serving.held_jobs import HeldJobs
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.pacing import Urgency, urgency_of, window_seconds
+from tokenmill_worker.serving.room import no_room
 
 TOKEN = Token(0, 1, " word")
 
@@ -59,11 +60,11 @@ async def test_what_was_computed_through_an_outage_is_written_in_pieces(
     while writes := held.writes():
         written = [event for write in writes for event in write.events]
         assert sum(map(len, written)) <= 2**20 and (len(written) <= 4096 or not of_release_1)
-        reply = await consumer.exchange(writes, [Room(0, 0) for _ in Lane])
+        reply = await consumer.exchange(writes, no_room())
         state = await broker.producer.state(writes[0].job_id)
         assert state.generated_tokens == min(state.length - 1, length)
         if len(writes) > 1:  # as if the reply to every other exchange were lost
-            await consumer.exchange(writes, [Room(0, 0) for _ in Lane])
+            await consumer.exchange(writes, no_room())
         held.apply(writes, reply)
     for job in jobs:
         assert (await broker.log(job.id))[:-1] == events
@@ -76,6 +77,20 @@ async def test_a_scoring_job_does_not_keep_a_stream_out_of_an_exchange(store):
     scores = Prefilled(0, 0, [Logprobs(-1.0, 1, [1] * 20, [-1.0] * 20)] * 3000)
     held.record([*((lease, scores) for lease in scoring for _ in range(3)), (stream, TOKEN)])
     assert [len(write.events) for write in held.writes()] == [1, 1, 1, 0, 0, 0, 0, 1]
+
+
+async def test_a_heartbeat_makes_up_for_brief_writes(store, server):
+    consumer, held = await hold(Broker(store), [job := new_job(max_tokens=99)])
+    [lease], key, briefs = held.leases_in(POOL), pool_key(POOL, Kind.JOB, job.id), []
+    for event in (Prefilled(0, 0), TOKEN, TOKEN, TOKEN):
+        lease.is_heard = True
+        held.record([(lease, event)])
+        writes = held.writes(POOL, Urgency.WINDOW)
+        held.apply(writes, await consumer.exchange(writes, no_room()))
+        briefs.append(writes[0].is_brief)
+    assert briefs == [False, False, True, True]
+    await consumer.exchange(held.writes(), no_room(), reconcile=True)
+    assert server.client.hmget(key, "counted_tokens", "context_tokens") == ["3", "14"]
 
 
 def next_shard(num_workers=1, home="a", **demands):

@@ -7,12 +7,14 @@ has the most jobs, since each shard that it writes to costs an exchange.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenmill.broker.consumer import Room, Waiting
 
 _TURN_SECONDS = 0.25
 """A shard that has not answered by then no longer holds up the others."""
+_PATIENCE = (math.inf, 8, 16)
+"""By priority: the claims above a lane after which it gets a job in, as within a shard."""
 
 
 @dataclass(slots=True)
@@ -25,9 +27,21 @@ class ShardDemand:
     too_little: list[Room] | None = None
     """The room in which the next job there did not fit."""
     claimed_at: float = -math.inf
+    answer_due_at: float = math.inf
+    """Of the exchange that is under way."""
+    passed_over: list[int] = field(default_factory=list)
+    """The priorities of the claims in other shards that have gone ahead of its waiting lane."""
+
+    @property
+    def passed_over_by(self) -> int | None:
+        """None unless its lane is starving."""
+        is_starving = self.waiting and len(self.passed_over) >= _PATIENCE[self.waiting.priority]
+        return self.passed_over[-1] if is_starving else None
 
     @property
     def priority(self) -> int:
+        if (promoted := self.passed_over_by) is not None:
+            return promoted
         return self.waiting.priority if self.waiting and not self.is_woken else 0
 
     def forget(self) -> None:
@@ -49,7 +63,11 @@ class ClaimOrder:
 
     def next_shard(self, count_jobs: Callable[[], Mapping[str, int]], now: float) -> str | None:
         """None if no job is known to wait. `count_jobs` gives the worker's own, by shard."""
-        wanting = {name: it for name, it in self.demands.items() if it.waiting or it.is_woken}
+        wanting = {
+            name: it
+            for name, it in self.demands.items()
+            if (it.waiting or it.is_woken) and now < it.answer_due_at
+        }
         if len(wanting) <= 1:
             return next(iter(wanting), None)
         num_jobs = count_jobs()
@@ -71,9 +89,22 @@ class ClaimOrder:
         """How long a claim that is under way may yet keep the next one waiting."""
         return max(self._claiming_until - now, 0)
 
-    def begin(self, shard: str, now: float) -> None:
-        self._claiming_in, self._claiming_until = shard, now + _TURN_SECONDS
+    def note_claims(self, shard: str, priorities: list[int], room: list[Room], now: float) -> None:
+        self.demands[shard].claimed_at = now
+        for name, demand in self.demands.items():
+            lane = demand.waiting.priority if demand.waiting else 0
+            if name == shard or not lane or room[lane].in_use:
+                demand.passed_over = []
+            else:
+                above = [priority for priority in priorities if priority < lane]
+                demand.passed_over = [*demand.passed_over, *above][-int(_PATIENCE[lane]) :]
+
+    def begin(self, shard: str, now: float, *, may_claim: bool) -> None:
+        self.demands[shard].answer_due_at = now + _TURN_SECONDS
+        if may_claim:
+            self._claiming_in, self._claiming_until = shard, now + _TURN_SECONDS
 
     def end(self, shard: str) -> None:
+        self.demands[shard].answer_due_at = math.inf
         if self._claiming_in == shard:
             self._claiming_in, self._claiming_until = None, -math.inf

@@ -5,7 +5,8 @@ import logging
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from tokenmill.broker.consumer import Consumer, ExchangeResult, Room, Survey, Write
 from tokenmill.broker.fleet import WorkerReport
@@ -41,7 +42,7 @@ class Exchanger:
         report: Callable[[int], WorkerReport],
         observer: Observer,
         finish_seconds: float = 0.0,
-        listen: Callable[[Consumer, Listener], Awaitable[None]] | None = None,
+        listen: Callable[[Consumer, Listener], Coroutine[Any, Any, None]] | None = None,
     ) -> None:
         """`report` is given the number of jobs held. `listen` delivers a shard's wake channel."""
         self.heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
@@ -104,7 +105,9 @@ class Exchanger:
         room = self._room() if wanted or is_stale else no_room()
         for name, shard in self._shards.items():
             demand = self._order.demands[name]
-            wants_claim = demand.is_woken or (name == wanted and demand.may_fit(room))
+            wants_claim = (name == wanted and demand.may_fit(room)) or self._answers_wake(
+                name, wanted
+            )
             has_room_to_tell = is_stale and shard.is_said_to_be_full and room[-1].sequences > 0
             is_due = wants_claim or has_room_to_tell
             if self.sickness and not shard.is_draining:
@@ -120,10 +123,11 @@ class Exchanger:
         """It claims too, if this is the shard whose turn it is."""
         now, name, held = time.monotonic(), shard.name, self.held_jobs
         demand, is_free = self._order.demands[name], not self._order.busy_seconds(now)
-        may_claim = is_free and not shard.is_away and self._next_shard(now) in (None, name)
-        if may_claim:
-            self._order.begin(name, now)
-        demand.is_woken &= not is_free
+        wanted = self._next_shard(now)
+        may_claim = is_free and not shard.is_away and wanted in (None, name)
+        was_woken = is_free and self._answers_wake(name, wanted)
+        demand.is_woken &= not was_woken
+        self._order.begin(name, now, may_claim=may_claim)
         num_jobs, room = held.num_jobs_by_shard(), self._room()
         elsewhere = num_jobs.total() - num_jobs[name]
         try:
@@ -136,20 +140,29 @@ class Exchanger:
                 finishing=shard.is_finishing,
                 may_claim=may_claim,
                 peeks=True,
+                was_woken=was_woken,
+                passed_over_by=demand.passed_over_by,
                 reluctance=elsewhere * _PLACES_A_JOB_ELSEWHERE + random.uniform(0, _MOST_JITTER),
             )
         finally:
             self._order.end(name)
         demand.waiting = reply.waiting
         if reply.claims:
-            demand.claimed_at = now
+            self._order.note_claims(name, [each.priority for each in reply.claims], room, now)
         if may_claim:
-            demand.too_little = None if reply.claims else room
+            demand.too_little = room if reply.waiting and not reply.claims else None
         shard.is_said_to_be_full = reply.is_full
         held.apply(writes, reply)
         if reply.survey:
             self._on_heartbeat(reply.survey)
         return reply
+
+    def _answers_wake(self, shard: str, wanted: str | None) -> bool:
+        """Behind a shard that was only woken too, it waits for its turn. Behind a backlog it does
+        not, so that the store can wake another worker."""
+        demands = self._order.demands
+        has_turn = wanted is None or wanted == shard or bool(demands[wanted].waiting)
+        return demands[shard].is_woken and has_turn
 
     def _on_heartbeat(self, survey: Survey) -> None:
         self._order.num_workers = survey.workers
@@ -168,10 +181,9 @@ class Exchanger:
         return shard
 
     async def _run_in(self, shard: ShardExchange) -> None:
-        listening = asyncio.gather(*[self._listen(shard.consumer, shard)] if self._listen else ())
-        try:
-            self._handed_back.append(await shard.run())
-        finally:
+        listening = self._listen and self._tasks.create_task(self._listen(shard.consumer, shard))
+        self._handed_back.append(await shard.run())
+        if listening:
             listening.cancel()
 
     def _next_shard(self, now: float) -> str | None:

@@ -49,6 +49,7 @@ def bounded_writes(leases: Iterable[JobLease], *, may_be_brief: bool) -> list[Wr
     room = _EXCHANGE_BYTES
     for lease in sorted(writes, key=lambda lease: lease.unconfirmed_bytes):
         write = writes[lease] = lease.to_write(min(room, _WRITE_BYTES))
-        write.is_brief = may_be_brief and bool(write.mark) and urgency_of(lease) is Urgency.WINDOW
+        is_plain = lease.has_progressed and urgency_of(lease) is Urgency.WINDOW
+        write.is_brief = may_be_brief and is_plain and bool(write.mark)
         room -= lease.cost_of(write.events)
     return list(filter(None, writes.values()))

@@ -16,7 +16,7 @@ end
 local function rank_by_tokens(affinity, lane)
   local turns = key('turns', affinity, lane)
   for _, tenant in ipairs(format_1.tenants_in_turn(turns)) do
-    redis.call('ZADD', turns, level_up(lane, tenant), tenant)
+    redis.call('ZADD', turns, level_up(turns, lane, tenant), tenant)
   end
 end
 
@@ -117,11 +117,12 @@ local function describe_wait(job)
 end
 
 -- Whether a job of a starving lane now runs at `priority`. A suspect displaces no higher lane.
-local function is_promoted(request, job, rank, priority)
+local function is_promoted(request, job, rank, priority, is_starving)
   for above = priority + 1, rank - 1 do
     if job.is_suspect and request.room[above].in_use then return false end
   end
-  return tonumber(redis.call('HGET', key('passed-over'), job.lane) or 0) >= PATIENCE[job.lane]
+  return is_starving or tonumber(redis.call('HGET', key('passed-over'), job.lane) or 0)
+    >= PATIENCE[job.lane]
 end
 
 -- Returns the next job, the priority that it runs at, and the lanes that it passes over.
@@ -135,6 +136,10 @@ local function choose(request)
       if is_promoted(request, job, rank, priority) then return job, priority, {} end
       passed_over[#passed_over + 1] = lane
     end
+  end
+  local above = chosen and not request.room[priority].in_use and request.passed_over_by
+  if above and above < priority and is_promoted(request, chosen, priority, above, true) then
+    return chosen, above, {}
   end
   return chosen, priority, passed_over
 end
@@ -157,7 +162,7 @@ end
 
 -- A job counts for its prompts and the start of its output when it is first claimed.
 local function take_turn(job, is_first_claim)
-  if is_first_claim then set_pace(job.lane, job.turn) end
+  if is_first_claim and job.turn < format_1.LEAST_TURN then set_pace(job.lane, job.turn) end
   set_turn(job.lines, job, serve(job.lane, job.tenant, is_first_claim and job.most_tokens or 0))
 end
 

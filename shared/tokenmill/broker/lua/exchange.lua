@@ -23,7 +23,8 @@ end
 -- leaves, another is woken in its place. Returns whether it has none.
 local function state_room(is_full, left_out, reserved)
   local places = request.room[#LANES].sequences
-  local had_room = left_out and tonumber(redis.call('ZSCORE', key('room'), worker) or 0) > 0
+  local had_room = left_out
+    and (request.was_woken or tonumber(redis.call('ZSCORE', key('room'), worker) or 0) > 0)
   local room = (is_full or places <= 0) and math.min(places, 0)
     or math.max(places - request.reluctance, 0.5)
   redis.call('ZADD', key('room'), room, worker)
@@ -65,11 +66,12 @@ if request.reap and expiry <= now_ms then
   expiry = next_expiry()
 end
 
-local reserved = end_reservations(request.may_claim and worker)
+local reserved = end_reservations((request.may_claim or request.was_woken) and worker)
 local claims, is_full, left_out = {}, false, nil
 if request.may_claim then claims, is_full, left_out = claim(request) end
 local waiting = request.peeks and peek(request)
-if not request.may_claim then is_full, left_out = waiting, waiting end
+if not request.may_claim then is_full = waiting end
+if is_full then left_out = left_out or waiting end
 is_full = not request.draining and state_room(is_full, left_out, reserved)
 -- In this same step, or a job might yet be left to a worker that is about to exit. One that drains
 -- lists all of its jobs in every call.

@@ -16,8 +16,10 @@ function format_1.abilities(report)
 end
 
 -- It orders a line's tenants by the time of their last turn, in microseconds.
+format_1.LEAST_TURN = 1e15
+
 function format_1.tenants_in_turn(turns)
-  return redis.call('ZRANGE', turns, '1e15', '+inf', 'BYSCORE', 'LIMIT', 0, 64)
+  return redis.call('ZRANGE', turns, format_1.LEAST_TURN, '+inf', 'BYSCORE', 'LIMIT', 0, 64)
 end
 
 function format_1.is_cut_short(job)

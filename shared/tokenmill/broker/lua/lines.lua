@@ -51,7 +51,7 @@ local function enter_line(job)
   local turns = key('turns', job.affinity, job.lane)
   redis.call('ZADD', key('line', job.affinity, job.lane, job.tenant), job.order, job.id)
   if not redis.call('ZSCORE', turns, job.tenant) then
-    redis.call('ZADD', turns, level_up(job.lane, job.tenant), job.tenant)
+    redis.call('ZADD', turns, level_up(turns, job.lane, job.tenant), job.tenant)
   end
   redis.call('ZADD', key('waiting', job.lane), 'NX', now_ms, job.id)
   list_line(job)

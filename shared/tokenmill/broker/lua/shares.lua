@@ -8,10 +8,13 @@ local function tokens_served(lane, tenant)
   return tonumber(redis.call('HGET', key('served', lane), tenant) or 0)
 end
 
--- A tenant that begins to wait starts level with the others, so that idle time earns it nothing.
-local function level_up(lane, tenant)
+-- A tenant that begins to wait starts level with the first of the line's `turns`, or if there is
+-- none, at the pace. So idle time earns it nothing.
+local function level_up(turns, lane, tenant)
   local counts = redis.call('HMGET', key('served', lane), tenant, PACE)
   local own, pace = tonumber(counts[1] or 0), tonumber(counts[2] or 0)
+  local first = tonumber(redis.call('ZRANGE', turns, 0, 0, 'WITHSCORES')[2])
+  if first and first < format_1.LEAST_TURN then pace = first end
   if own < pace then redis.call('HSET', key('served', lane), tenant, pace) end
   return math.max(own, pace)
 end

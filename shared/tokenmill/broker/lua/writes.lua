@@ -56,13 +56,20 @@ local function extend_log(job, write, events, repeats)
   end
 end
 
+local function needs_in(write)
+  local fields = write.needed_tokens
+    and {'needed_tokens', write.needed_tokens, 'needed_at', write.generated_tokens} or {}
+  if write.context_tokens then
+    fields[#fields + 1], fields[#fields + 2] = 'context_tokens', write.context_tokens
+  end
+  return fields
+end
+
 local function save_progress(job, write, profile)
   local hash, generated_tokens = key('job', job.id), write.generated_tokens
   redis.call('HSET', hash, 'length', write.length_after, 'mark', job.mark,
     'generated_tokens', generated_tokens, 'finished_choices', write.finished_choices,
-    'counted_tokens', generated_tokens, 'context_tokens', write.context_tokens or '0',
-    unpack(write.needed_tokens
-      and {'needed_tokens', write.needed_tokens, 'needed_at', generated_tokens} or {}))
+    'counted_tokens', generated_tokens, unpack(needs_in(write)))
   if job.progressed == '1' then return end
   local before = read_job(job.id, 'affinity', 'finished_choices', 'first_token_ms')
   local affinity = with_weights(before.affinity, profile.weights)
@@ -107,11 +114,12 @@ local function apply(request, write, events)
   local repeats = job.length - write.length_before
   if repeats < 0 then return hand_back(id) end
   local is_new = write.length_after - job.length > 0
-  if is_new then
-    extend_log(job, write, events, repeats)
-    save_progress(job, write, request.profile)
-  end
-  if is_new or ending then
+  if is_new then extend_log(job, write, events, repeats) end
+  -- After brief writes there is something to save with no new event.
+  local has_news = is_new or job.progressed == '1' and write.length_after == job.length
+    and job.counted_tokens ~= write.generated_tokens
+  if has_news then save_progress(job, write, request.profile) end
+  if has_news or ending then
     count_tokens(job, math.max(write.generated_tokens, job.generated_tokens), ending)
   end
   if ending then return end_job(id, ending[1], ending[2], ending[3], write.is_cut_short) end
