@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from tokenmill.broker.log import JOB_LOST
+from tokenmill.broker.producer import JobState
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Event, Prefilled, Token
 from tokenmill.jobs import Job, Status
@@ -33,6 +34,10 @@ class Reply:
     url: str
     job: Job
     view: bytes
+    state: JobState | None = None
+    """As the submission of a background job found it."""
+    log: Sequence[Event] = ()
+    """The whole of it, if that has been read with the job."""
 
     @classmethod
     async def load(cls, pool: Pool, job_id: str) -> Self | None:
@@ -92,6 +97,9 @@ class Reply:
                 yield [bytes(frame) for frame in run]
 
     async def _pages(self) -> AsyncIterator[list[Event]]:
+        if self.log:
+            yield list(self.log)
+            return
         log = self.pool.read(self.job.id)
         while log.has_more:
             events = await log.read_page()

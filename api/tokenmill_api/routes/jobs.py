@@ -94,7 +94,7 @@ async def get_job(
     if wait and not state.status.is_final:
         with suppress(HungUp):
             await while_connected(request.receive, _wait_for_end(pool, job_id, wait))
-        pool, state = await _find(request, job_id)
+        return await _result_response(pool, job_id)
     return await _job_response(pool, state)
 
 
@@ -143,6 +143,8 @@ def _parse(body: dict[str, Any], longest_deadline: float) -> JobRequest:
 async def _queue(request: Request, submission: Submission) -> Response:
     _, reply = await submit(request, submission)
     job_id = reply.job.id
+    if reply.state:
+        return await _job_response(reply.pool, reply.state, status=202)
     with nullcontext() if submission.idempotency_key else reply.pool.abandoning_in_outage(job_id):
         return await _job_response(*await _find(request, job_id), status=202)
 
@@ -173,10 +175,21 @@ async def _wait_for_end(pool: Pool, job_id: str, seconds: float) -> None:
 
 
 async def _job_response(pool: Pool, state: JobState, status: int = 200) -> Response:
-    job = _describe(pool, state)
     if state.status is Status.COMPLETED:
-        job["result"] = await (await _load(pool, state.id)).body_so_far(state.status)
-    return json_response(job, status=status, headers={"x-job-id": state.id})
+        return await _result_response(pool, state.id, status)
+    return json_response(_describe(pool, state), status=status, headers={"x-job-id": state.id})
+
+
+async def _result_response(pool: Pool, job_id: str, status: int = 200) -> Response:
+    """For a job that is known to be the tenant's, and has probably completed."""
+    state, ended = await pool.producer.result(job_id)
+    if state is None:
+        raise _not_found(job_id)
+    job = _describe(pool, state)
+    if ended:
+        reply = Reply(pool, state.url, ended.job, ended.view, log=ended.events)
+        job["result"] = await reply.body_so_far(state.status)
+    return json_response(job, status=status, headers={"x-job-id": job_id})
 
 
 def _describe(pool: Pool, state: JobState) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Kind(StrEnum):
     ROOM = "room"
     """A sorted set of workers, by their free places."""
     WAKE = "wake"
-    """`:<worker>`, the channel on which a worker hears of new jobs.
+    """`:<worker>`, the channel on which a worker hears of new jobs: `~` if they can wait a moment.
 
     A job's id says that the job, in which it had a fault, has completed. After `?`, it says that
     there is news of a job that it holds. A lone `?` says that there is a new shard."""

@@ -112,11 +112,17 @@ class Producer:
 
     async def submit(self, job: Job, terms: Terms) -> bool:
         """False if a job of this id exists already. Raises Refused past a limit."""
-        arguments = self._arguments(job, terms)
-        outcome, wait_seconds = await self._store.run("submit", self._shard(job.id), *arguments)
+        return (await self.submit_for_state(job, terms, with_state=False))[0]
+
+    async def submit_for_state(
+        self, job: Job, terms: Terms, *, with_state: bool = True
+    ) -> tuple[bool, JobState | None]:
+        """The same, with the job's state from the same call."""
+        words = (*self._arguments(job, terms), *(_STATE_FIELDS if with_state else ()))
+        outcome, wait_seconds, values = await self._store.run("submit", self._shard(job.id), *words)
         if outcome not in (b"created", b"exists"):
             raise Refused(outcome.decode(), wait_seconds)
-        return bool(outcome == b"created")
+        return outcome == b"created", _state_of(job.id, values) if with_state else None
 
     async def submit_many(self, jobs: Sequence[tuple[Job, Terms]]) -> None:
         """Passes over a job that exists or that a limit keeps out, which `collect` then tells."""
@@ -146,13 +152,12 @@ class Producer:
         )
 
     async def _ended_job(self, record: bytes, view: bytes, entries: list[bytes]) -> EndedJob:
-        job = msgspec.json.decode(record, type=Job)
-        events = list(map(decode_event, events_in(entries)))
-        if not events:
-            reader = LogReader(self._store, self._shard(job.id), job.id)
+        ended = _with_short_log(record, view, entries)
+        if not entries:
+            reader = LogReader(self._store, self._shard(ended.job.id), ended.job.id)
             while reader.has_more:
-                events += await reader.read_page()
-        return EndedJob(job, view, events)
+                ended.events.extend(await reader.read_page())
+        return ended
 
     async def discard(self, job_ids: Sequence[str]) -> None:
         """Deletes unlisted jobs, ended or not, and leaves nothing for the sweep."""
@@ -173,9 +178,13 @@ class Producer:
 
     async def state(self, job_id: str) -> JobState | None:
         values = await self._store.command("HMGET", self._job_key(job_id), *_STATE_FIELDS)
-        pairs = zip(_STATE_FIELDS, values, strict=True)
-        fields = {name: value.decode() for name, value in pairs if value is not None}
-        return msgspec.convert({"id": job_id, **fields}, JobState, strict=False) if fields else None
+        return _state_of(job_id, values)
+
+    async def result(self, job_id: str) -> tuple[JobState | None, EndedJob | None]:
+        """Its state, and the job itself if it has completed. A long log is left out."""
+        shard = self._shard(job_id)
+        values, *completed = await self._store.run("read_result", shard, job_id, *_STATE_FIELDS)
+        return _state_of(job_id, values), _with_short_log(*completed) if completed else None
 
     async def load(self, job_id: str) -> tuple[str, Job, bytes] | None:
         """A job as it was submitted: its URL, its record and its view."""
@@ -217,3 +226,14 @@ class Producer:
 
     def _job_key(self, job_id: str) -> str:
         return pool_key(self._shard(job_id), Kind.JOB, job_id)
+
+
+def _state_of(job_id: str, values: Sequence[bytes | None]) -> JobState | None:
+    pairs = zip(_STATE_FIELDS, values, strict=True)
+    fields = {name: value.decode() for name, value in pairs if value is not None}
+    return msgspec.convert({"id": job_id, **fields}, JobState, strict=False) if fields else None
+
+
+def _with_short_log(record: bytes, view: bytes, entries: list[bytes]) -> EndedJob:
+    events = list(map(decode_event, events_in(entries)))
+    return EndedJob(msgspec.json.decode(record, type=Job), view, events)

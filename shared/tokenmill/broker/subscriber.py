@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 from redis.asyncio.connection import AbstractConnection
@@ -59,7 +60,9 @@ class Subscriber:
         listeners.remove(listener)
         if not listeners:
             del self._listeners[channel.encode()]
-            self._note_change(channel.encode())
+            # With the next change or tick, which spares the store a call.
+            self._unconfirmed.discard(channel.encode())
+            self._changed.add(channel.encode())
 
     async def run(self) -> None:
         await asyncio.gather(self._tick(), self._stay_connected())
@@ -98,15 +101,14 @@ class Subscriber:
             self._has_changes.clear()
             changed, self._changed = self._changed, set()
             wanted = changed & self._listeners.keys()
-            for verb, channels in (("SSUBSCRIBE", wanted), ("SUNSUBSCRIBE", changed - wanted)):
-                if channels:
-                    await self._send(connection, verb, *channels)
+            changes = (("SSUBSCRIBE", *wanted), ("SUNSUBSCRIBE", *changed - wanted))
+            await self._send(connection, *(words for words in changes if words[1:]))
 
     async def _probe(self, connection: AbstractConnection) -> None:
         """A host that vanishes closes no connection, and would look like a quiet one."""
         while True:
             self._has_heard = False
-            await self._send(connection, "PING")
+            await self._send(connection, ["PING"])
             await asyncio.sleep(_PING_SECONDS)
             if not self._has_heard:
                 raise StoreUnavailable("no reply to a ping")
@@ -119,10 +121,10 @@ class Subscriber:
                 raise StoreUnavailable("the pool is on another server now")
 
     @staticmethod
-    async def _send(connection: AbstractConnection, *words: str | bytes) -> None:
+    async def _send(connection: AbstractConnection, *commands: Sequence[str | bytes]) -> None:
         if not connection.is_connected:  # sending would reconnect it, without its subscriptions
             raise StoreUnavailable("the connection is closed")
-        await connection.send_command(*words)
+        await connection.send_packed_command(connection.pack_commands(commands))
 
     async def _receive(self, connection: AbstractConnection) -> None:
         while True:
@@ -168,6 +170,8 @@ class Subscriber:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._poll_refused()
+            if self._changed:
+                self._has_changes.set()
             for listeners in self._listeners.values():
                 for listener in listeners:
                     listener.on_tick()

@@ -25,15 +25,15 @@ TOKEN = Token(0, 1, " word")
     ("is_heard", "first", "later"),
     [(True, Urgency.NOW, Urgency.WINDOW), (False, Urgency.NEXT, Urgency.HEARTBEAT)],
 )
-def test_only_tokens_in_the_middle_of_a_job_wait(is_heard, first, later):
+def test_tokens_in_the_middle_of_a_job_wait_the_longest(is_heard, first, later):
     lease = lease_for(new_job(max_tokens=99))
     lease.is_heard, urgencies = is_heard, []
     for event in (TOKEN, TOKEN, Ended(Status.COMPLETED)):
         lease.record(event)
         urgencies.append(urgency_of(lease))
         lease.confirm(lease.to_write())
-    assert urgencies == [first, later, Urgency.NOW]
-    assert window_seconds(1) < 0.001 and window_seconds(10**6) == 0.1
+    assert urgencies == [first, later, Urgency.SOON]
+    assert window_seconds(1) <= 0.001 and window_seconds(10**6) == 0.125
 
 
 async def hold(broker, jobs, of_release_1=False):

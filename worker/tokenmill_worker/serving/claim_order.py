@@ -24,6 +24,8 @@ class ShardDemand:
     waiting: Waiting | None = None
     is_woken: bool = False
     """A job has come since the last exchange."""
+    may_wait: bool = False
+    """No client waits on the connection for any of those jobs."""
     too_little: list[Room] | None = None
     """The room in which the next job there did not fit."""
     claimed_at: float = -math.inf

@@ -28,6 +28,7 @@ _LONG_STEP_SECONDS = 1.0
 _PLACES_A_JOB_ELSEWHERE = 0.25
 # Less than a place, so it only decides between workers that are equally full.
 _MOST_JITTER = 0.1
+_MOST_EMPTY_SHARE = 1 / 32
 
 
 class Exchanger:
@@ -69,8 +70,10 @@ class Exchanger:
         self._observer.on_step(events)
         self.review()
 
-    def on_wake(self, shard: str) -> None:
-        self._order.demands[shard].is_woken = True
+    def on_wake(self, shard: str, *, may_wait: bool) -> None:
+        demand = self._order.demands[shard]
+        demand.may_wait = may_wait and (demand.may_wait or not demand.is_woken)
+        demand.is_woken = True
         self._forget_misfits()  # the job that stands in the way may have gone since
 
     def leave(self, *, at_once: bool = False) -> None:
@@ -109,12 +112,15 @@ class Exchanger:
                 name, wanted
             )
             has_room_to_tell = is_stale and shard.is_said_to_be_full and room[-1].sequences > 0
+            if wants_claim and self._may_put_off(demand, room):
+                urgencies.add((name, Urgency.NEXT))
+                wants_claim = False
             is_due = wants_claim or has_room_to_tell
             if self.sickness and not shard.is_draining:
                 urgencies.add((name, Urgency.NOW))
             shard.schedule(
                 (urgency for urgency in Urgency if (name, urgency) in urgencies),
-                now + self._order.busy_seconds(now) if is_due else math.inf,
+                max(now + self._order.busy_seconds(now), shard.soon) if is_due else math.inf,
             )
 
     async def exchange(
@@ -156,6 +162,14 @@ class Exchanger:
         if reply.survey:
             self._on_heartbeat(reply.survey)
         return reply
+
+    def _may_put_off(self, demand: ShardDemand, room: list[Room]) -> bool:
+        """Whether a claim can go with the next exchange. A backlog leaves few places empty."""
+        if not demand.waiting:
+            return demand.may_wait
+        is_nearly_full = room[-1].sequences < self.held_jobs.num_running * _MOST_EMPTY_SHARE
+        is_urgent = not demand.waiting.priority or (demand.is_woken and not demand.may_wait)
+        return is_nearly_full and room[-1].sequences > 0 and not is_urgent
 
     def _answers_wake(self, shard: str, wanted: str | None) -> bool:
         """Behind a shard that was only woken too, it waits for its turn. Behind a backlog it does

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from enum import IntEnum, auto
 
 from tokenmill.broker.consumer import Write
+from tokenmill.jobs import Lane
 from tokenmill_worker.serving.leases import JobLease, LeaseState
 
 _WRITE_BYTES = 48 * 1024
 """Of one job. A single event may be larger."""
 _EXCHANGE_BYTES = 1024 * 1024
-_WINDOW_SECONDS_A_JOB, _LONGEST_WINDOW_SECONDS = 0.00075, 0.1
+_WINDOW_SECONDS_A_JOB, _LONGEST_WINDOW_SECONDS = 0.001, 0.125
 
 
 class Urgency(IntEnum):
@@ -23,18 +24,25 @@ class Urgency(IntEnum):
     """A stream listens, so it is written when the present window ends."""
     NEXT = auto()
     """It goes with the next exchange, and waits no longer than a window for that."""
+    SOON = auto()
+    """The same, but it waits only for a part of the streams' window."""
     NOW = auto()
 
 
 def urgency_of(lease: JobLease) -> Urgency:
-    if lease.state >= LeaseState.STOPPED or lease.withheld or lease.has_news:
+    if lease.unconfirmed_bytes >= _WRITE_BYTES or lease.withheld or lease.has_news:
         return Urgency.NOW
+    if lease.state is LeaseState.STOPPED or (lease.owes_first_token and lease.is_heard):
+        return Urgency.NOW
+    if lease.ending:
+        is_awaited = lease.is_heard or lease.job.lane is Lane.INTERACTIVE
+        return Urgency.SOON if is_awaited else Urgency.NEXT
     if not lease.unconfirmed:
         return Urgency.HEARTBEAT
-    if lease.unconfirmed_bytes >= _WRITE_BYTES or lease.logged < lease.retraces_until:
+    if lease.logged < lease.retraces_until:
         return Urgency.NOW
     if lease.owes_first_token:  # which clears its strikes, whoever listens
-        return Urgency.NOW if lease.is_heard else Urgency.NEXT
+        return Urgency.NEXT
     return Urgency.WINDOW if lease.is_heard else Urgency.HEARTBEAT
 
 

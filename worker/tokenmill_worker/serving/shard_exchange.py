@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
 _SHORTEST_WAIT_SECONDS = 0.02
 _HAND_BACK_SECONDS = 5.0
+_SOON_SHARE_OF_A_WINDOW = 0.25
 # The event loop's timers may be this early.
 _TICK_SECONDS = 0.002
 
@@ -46,7 +47,7 @@ class Host(Protocol):
         self, shard: "ShardExchange", writes: list[Write], *, is_heartbeat: bool
     ) -> ExchangeResult: ...
 
-    def on_wake(self, shard: str) -> None: ...
+    def on_wake(self, shard: str, *, may_wait: bool) -> None: ...
 
     def review(self) -> None: ...
 
@@ -65,6 +66,8 @@ class ShardExchange:
         self._timer: asyncio.TimerHandle | None = None
         self._due_at = self._next_heartbeat = self._next_window = self._next_exchange = -math.inf
         self._next_expiry = math.inf
+        self.soon = -math.inf
+        """Until then, claims and endings wait for an exchange that is due anyway."""
         self._fleet_streams = 0
 
     def on_message(self, message: bytes) -> None:
@@ -72,10 +75,10 @@ class ShardExchange:
             self._next_heartbeat = -math.inf
         elif message.startswith(b"?"):
             self._held_jobs.note_news(message[1:].decode())
-        elif message:
-            self._held_jobs.health.on_completed_elsewhere(message.decode())
+        elif message in (b"", b"~"):
+            self._host.on_wake(self.name, may_wait=bool(message))
         else:
-            self._host.on_wake(self.name)
+            self._held_jobs.health.on_completed_elsewhere(message.decode())
         self._host.review()
 
     def on_subscribed(self) -> None:
@@ -91,6 +94,7 @@ class ShardExchange:
             Urgency.HEARTBEAT: math.inf,
             Urgency.WINDOW: self._next_window,
             Urgency.NEXT: self._next_exchange,
+            Urgency.SOON: self.soon,
             Urgency.NOW: -math.inf,
         }
         writes_at = (deadlines[urgency] for urgency in urgencies)
@@ -138,9 +142,10 @@ class ShardExchange:
         least = Urgency.WINDOW if now >= self._next_window else Urgency.NEXT
         if is_heartbeat or self.is_draining:  # the store takes these for all that the worker holds
             least = Urgency.HEARTBEAT
+        streams = self._held_jobs.num_heard
+        self.soon = now + _SOON_SHARE_OF_A_WINDOW * window_seconds(streams)
         if least <= Urgency.WINDOW:
-            streams = max(self._fleet_streams, self._held_jobs.num_heard)
-            self._next_window = now + window_seconds(streams)
+            self._next_window = now + window_seconds(max(self._fleet_streams, streams))
         writes = self._held_jobs.writes(self.name, least)
         reply = await self._host.exchange(self, writes, is_heartbeat=is_heartbeat)
         self.is_away, self.is_finishing, self.has_left = False, self.is_draining, reply.has_left

@@ -3,8 +3,6 @@
 -- A lane that a worker does not run at all gets a job in after this many claims from above it.
 local PATIENCE = {background = 8, batch = 16}
 
-local SHORT_LOG_BYTES = 64 * 1024
-
 -- What one call may do: jobs that it clears from the heads of the lines, and bytes that it claims.
 local clearances, claimable_bytes = 64, 1024 * 1024
 

@@ -5,8 +5,6 @@
 -- include pool
 -- include entries
 
-local SHORT_LOG_BYTES = 256 * 1024
-
 local room, ended, unknown = tonumber(ARGV[1]), {}, {}
 for i = 2, #ARGV do
   if room <= 0 then return {ended, unknown, 1} end
@@ -15,7 +13,7 @@ for i = 2, #ARGV do
     unknown[#unknown + 1] = ARGV[i]
   elseif status ~= 'queued' and status ~= 'in_progress' then
     local job = read_job(ARGV[i], 'record', 'view', 'length')
-    local entries, bytes = read_short_log(job.id, job.length, SHORT_LOG_BYTES)
+    local entries, bytes = read_short_log(job.id, job.length, 4 * SHORT_LOG_BYTES)
     ended[#ended + 1] = {job.record, job.view, entries}
     -- The caller reads a long log whole, however large it is, so that is the last.
     room = #entries > 0 and room - #job.record - #job.view - bytes or 0

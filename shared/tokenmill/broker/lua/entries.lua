@@ -1,6 +1,6 @@
 -- Reads a log's entries, in no more bytes than the store's other clients can wait for.
 
-local MOST_ENTRIES, LARGE_ENTRY_BYTES = 1024, 4096
+local MOST_ENTRIES, LARGE_ENTRY_BYTES, SHORT_LOG_BYTES = 1024, 4096, 64 * 1024
 
 -- The entries from the one that holds event `after` + 1, until they have `room` bytes. Also
 -- returns the number of the last event that they hold, and the room that is left.

@@ -1,19 +1,7 @@
--- The steps of a job's life. A job changes state through these and in no other way.
+-- The steps of a job's life. A queued job changes state through these and in no other way.
 -- include outbox
--- include format_1
--- include matching
--- include lines
--- include prefixes
+-- include queues
 -- include news
-
-local function create_queues()
-  if redis.call('EXISTS', keys_by_lane('queue')) == #LANES then return end
-  for _, lane in ipairs(LANES) do
-    if redis.call('EXISTS', key('queue', lane)) == 0 then
-      redis.call('XGROUP', 'CREATE', key('queue', lane), GROUP, '0', 'MKSTREAM')
-    end
-  end
-end
 
 -- Adds the entry whose last event is number `last`. Returns how many connections listen.
 local function publish(id, last, entry)

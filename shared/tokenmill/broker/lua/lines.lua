@@ -6,8 +6,8 @@ local WAKE_CANDIDATES = 256
 local LINE_FIELDS = {'status', 'affinity', 'fingerprint', 'lane', 'tenant', 'order'}
 
 -- Counts one of the worker's places as taken. False if it is not listening.
-local function wake(id)
-  if redis.call('SPUBLISH', key('wake', id), '') > 0 then
+local function wake(id, may_wait)
+  if redis.call('SPUBLISH', key('wake', id), may_wait and '~' or '') > 0 then
     return redis.call('ZINCRBY', key('room'), -1, id)
   end
   redis.call('ZREM', key('room'), id)
@@ -16,7 +16,7 @@ end
 
 -- Wakes one worker, so that a job costs the same in any size of fleet: of those that may take it,
 -- the one with the most room, which must be above `least_room`.
-local function wake_worker(needs, least_room)
+local function wake_worker(needs, least_room, may_wait)
   local skipped = 0
   while skipped < WAKE_CANDIDATES do
     local first = redis.call('ZREVRANGE', key('room'), skipped, skipped, 'WITHSCORES')
@@ -25,7 +25,7 @@ local function wake_worker(needs, least_room)
     local worker = read_worker(id)
     if worker and not may_take(worker, needs) then
       skipped = skipped + 1
-    elseif wake(id) then
+    elseif wake(id, may_wait) then
       return
     end
   end
@@ -59,7 +59,7 @@ end
 
 local function offer(job)
   enter_line(job)
-  wake_worker(parse_needs(job.affinity, job.fingerprint))
+  wake_worker(parse_needs(job.affinity, job.fingerprint), nil, job.lane ~= LANES[1])
 end
 
 -- `job` holds id, affinity, lane and tenant, here and below.

@@ -1,7 +1,7 @@
 #!lua
 -- As submit.lua, for any number of jobs. ARGV: the three arguments of each in turn.
 -- include pool
--- include lifecycle
+-- include queues
 -- include quota
 -- include admission
 
