@@ -35,7 +35,7 @@ def store_load() -> None:
                 if engine == "Paced":
                     it.start_paced_workers(1, _GPU_STEP_SECONDS, _JOBS)
                 else:
-                    it.start_worker(max_batch=_JOBS, max_step_tokens=4096)
+                    it.start_worker(step_seconds=0.02, max_batch=_JOBS, max_step_tokens=4096)
             for way in ("streamed", "background"):
                 fleets = {"now": now.fleet, "then": then.fleet}
                 found = in_turns({name: partial(_cost, it, way) for name, it in fleets.items()})

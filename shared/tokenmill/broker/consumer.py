@@ -141,7 +141,7 @@ class Consumer:
             bool(has_left),
             bool(is_full),
             {job_id.decode() for job_id in unheard},
-            Waiting(waiting[0], waiting[1] / 1000) if waiting else None,
+            Waiting(waiting[0], waiting[1] / 1000, waiting[2].decode()) if waiting else None,
             Survey(survey[0], survey[1], [each.decode() for each in survey[2]]) if survey else None,
         )
 

@@ -92,6 +92,8 @@ class Waiting(NamedTuple):
     priority: int
     seconds: float
     """The longest wait in that lane."""
+    tenant: str = ""
+    """Of the job that is next there."""
 
 
 class Survey(NamedTuple):

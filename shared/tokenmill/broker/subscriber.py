@@ -101,7 +101,7 @@ class Subscriber:
             self._has_changes.clear()
             changed, self._changed = self._changed, set()
             wanted = changed & self._listeners.keys()
-            changes = (("SSUBSCRIBE", *wanted), ("SUNSUBSCRIBE", *changed - wanted))
+            changes = ([b"SSUBSCRIBE", *wanted], [b"SUNSUBSCRIBE", *changed - wanted])
             await self._send(connection, *(words for words in changes if words[1:]))
 
     async def _probe(self, connection: AbstractConnection) -> None:

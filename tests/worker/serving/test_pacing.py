@@ -110,6 +110,13 @@ def test_the_most_urgent_lane_goes_first_and_then_shards_take_turns():
     assert next_shard(a=waiting(claimed_at=99.5), b=waiting()) == "b"
 
 
+def test_among_equals_the_tenant_that_has_had_less_goes_first():
+    order = ClaimOrder()
+    order.demands = {name: ShardDemand(Waiting(0, 1, name)) for name in "ab"}
+    order.served.update(a=500, b=400)
+    assert order.next_shard(dict, now=100) == "b"
+
+
 def test_in_a_large_fleet_a_worker_stays_with_one_shard_unless_another_is_neglected():
     assert next_shard(100, a=waiting(claimed_at=99.5), b=waiting()) == "a"
     assert next_shard(100, a=waiting(), b=waiting(seconds=4)) == "b"

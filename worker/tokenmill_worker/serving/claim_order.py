@@ -1,11 +1,13 @@
 """In which shard a worker claims next.
 
 It claims in one at a time, or two would fill the same room. The most urgent lane goes first. Within
-a lane, shards take turns on a small fleet. On a large one a worker stays with the shard in which it
-has the most jobs, since each shard that it writes to costs an exchange.
+a lane, on a small fleet, it goes where the next job is of the tenant that it has lately served least,
+and otherwise takes turns. On a large one it stays with the shard in which it has the most jobs,
+since each shard that it writes to costs an exchange.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -60,6 +62,8 @@ class ClaimOrder:
     def __init__(self) -> None:
         self.demands: dict[str, ShardDemand] = {}
         self.num_workers = 1
+        self.served = Counter[str]()
+        """Each tenant's recent tokens on this worker."""
         self._claiming_in: str | None = None
         self._claiming_until = -math.inf
 
@@ -78,14 +82,26 @@ class ClaimOrder:
         # So that each shard has a visit about once a second from the fleet as a whole.
         patience = self.num_workers / len(self.demands) - 1
 
-        def place(name: str) -> tuple[int, bool, bool, bool, float]:
+        def place(name: str) -> tuple[float, ...]:
             demand = wanting[name]
             lags = bool(demand.waiting and demand.waiting.seconds > 2 * waited_at_home + 1)
             is_due = lags or now - demand.claimed_at >= patience
             stays = name == home and not is_due
-            return demand.priority, not demand.waiting, not is_due, not stays, demand.claimed_at
+            served = self.served[demand.waiting.tenant] if demand.waiting else math.inf
+            return (
+                demand.priority,
+                not demand.waiting,
+                not is_due,
+                not stays,
+                served,
+                demand.claimed_at,
+            )
 
         return min(wanting, key=place)
+
+    def fade(self) -> None:
+        """Called about once a second."""
+        self.served = +Counter({name: int(0.9 * tokens) for name, tokens in self.served.items()})
 
     def busy_seconds(self, now: float) -> float:
         """How long a claim that is under way may yet keep the next one waiting."""

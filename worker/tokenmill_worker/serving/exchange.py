@@ -11,6 +11,7 @@ from typing import Any
 from tokenmill.broker.consumer import Consumer, ExchangeResult, Room, Survey, Write
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.subscriber import Listener
+from tokenmill.events import Prefilled
 from tokenmill_worker.serving.claim_order import ClaimOrder, ShardDemand
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.held_jobs import HeldJobs
@@ -68,6 +69,8 @@ class Exchanger:
     def on_step(self, events: StepEvents) -> None:
         self.held_jobs.record(events)
         self._observer.on_step(events)
+        if len(self._shards) > 1:
+            self._count_served(events)
         self.review()
 
     def on_wake(self, shard: str, *, may_wait: bool) -> None:
@@ -163,6 +166,11 @@ class Exchanger:
             self._on_heartbeat(reply.survey)
         return reply
 
+    def _count_served(self, events: StepEvents) -> None:
+        for lease, event in events:
+            tokens = len(lease.job.prompts[event.prompt]) if type(event) is Prefilled else 1
+            self._order.served[lease.job.tenant] += tokens
+
     def _may_put_off(self, demand: ShardDemand, room: list[Room]) -> bool:
         """Whether a claim can go with the next exchange. A backlog leaves few places empty."""
         if not demand.waiting:
@@ -186,6 +194,7 @@ class Exchanger:
                 self._tasks.create_task(self._run_in(shard))
         if (now := time.monotonic()) >= self._next_upkeep:
             self._next_upkeep = now + 0.9 * self.heartbeat_seconds
+            self._order.fade()
             self.held_jobs.shed_overgrown()
             self.held_jobs.health.probe_if_in_doubt()
 

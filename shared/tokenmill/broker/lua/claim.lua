@@ -108,10 +108,10 @@ local function peek(request)
   end
 end
 
--- The priority of its lane, and the longest wait there in milliseconds.
+-- The priority of its lane, the longest wait there in milliseconds, and its tenant.
 local function describe_wait(job)
   local since = redis.call('ZRANGE', key('waiting', job.lane), 0, 0, 'WITHSCORES')[2]
-  return {job.rank - 1, now_ms - (since or now_ms)}
+  return {job.rank - 1, now_ms - (since or now_ms), job.tenant}
 end
 
 -- Whether a job of a starving lane now runs at `priority`. A suspect displaces no higher lane.
