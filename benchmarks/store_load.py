@@ -42,6 +42,8 @@ def store_load() -> None:
                 new, old = found["now"], found["then"]
                 rates = (new["rate"], old["rate"], new["rate"] / old["rate"])
                 rows.append((engine, way, new["pace"], *rates, new["kib"], old["kib"]))
+            if "WARNING" in now.fleet.api.log:
+                raise RuntimeError(now.fleet.api.log)
             if engine == "Paced":
                 idle = _idle_share(now.fleet.store)
     headings = ("Engine", "Jobs", "Tokens/s a job", "Tokens a core-second", "Release 1", "Ratio")
@@ -121,5 +123,10 @@ async def _stream(session: aiohttp.ClientSession, body: dict[str, object]) -> by
 async def _poll(session: aiohttp.ClientSession, body: dict[str, object]) -> bytes:
     async with session.post("/v1/jobs", json={"url": "/v1/completions", "body": body}) as response:
         job_id = (await response.json())["id"]
-    async with session.get(f"/v1/jobs/{job_id}", params={"wait": 280}) as response:
+    poll = partial(session.get, f"/v1/jobs/{job_id}?wait=280", raise_for_status=False)
+    async with poll() as response:
+        if response.status != 503:
+            return await response.read()
+    # Release 1 now and then closes a connection to the store that a request has just taken.
+    async with poll() as response:
         return await response.read()

@@ -25,7 +25,8 @@ def converse(fleet, number, turns=4, **options):
     return found
 
 
-@pytest.mark.parametrize("shards", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 3])
 def test_conversations_on_three_workers_find_their_earlier_turns(fleet, shards):
     fleet.start_api(shards=shards)
     for _ in range(3):

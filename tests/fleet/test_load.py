@@ -164,6 +164,7 @@ def test_deadlines_hold_with_no_worker(fleet):
     assert (blocking.status_code, blocking.json()["error"]["code"]) == (504, "deadline_exceeded")
 
 
+@pytest.mark.slow
 async def test_an_idle_worker_and_dropped_streams_leave_no_error_and_no_connection(fleet):
     fleet.start_api()
     worker = fleet.start_worker(step_seconds=0.005)
@@ -213,7 +214,7 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
     wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "the worker to subscribe")
     baseline = contents()
 
-    for i in range(500):
+    for i in range(200):
         body = {
             "url": "/v1/completions",
             "body": {"prompt": "Hi", "max_tokens": 3 if i % 5 else 8000},

@@ -124,6 +124,7 @@ def test_no_job_waits_beside_an_idle_worker_and_lanes_keep_their_order(sharded):
     wait_for_equal(lambda: sum(each["waiting"] for each in queues(sharded)), 0, "the last job")
 
 
+@pytest.mark.slow
 def test_the_number_is_raised_under_a_stream_and_batches_and_webhooks_follow(
     sharded, cluster, tmp_path
 ):

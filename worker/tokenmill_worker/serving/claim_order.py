@@ -1,8 +1,8 @@
 """In which shard a worker claims next.
 
 It claims in one at a time, or two would fill the same room. The most urgent lane goes first. Within
-a lane, on a small fleet, it goes where the next job is of the tenant that it has lately served least,
-and otherwise takes turns. On a large one it stays with the shard in which it has the most jobs,
+a lane, on a small fleet, it goes where the next job's tenant has lately had least from it, and
+otherwise takes turns. On a large one it stays with the shard in which it has the most jobs,
 since each shard that it writes to costs an exchange.
 """
 
