@@ -76,6 +76,7 @@ class Fleet:
         **store_options: Any,
     ) -> None:
         self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
         self.card = card
         self.model = f"{MODEL}={card.folder}"
         self.pool = pool_for(self.model)

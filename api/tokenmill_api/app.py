@@ -80,11 +80,11 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
                 batch_retention_seconds=settings.batch_retention_seconds,
                 bodies=Bodies(settings.body_timeout_seconds, settings.body_memory_mib * 2**20),
             )
-            running = asyncio.gather(pools.run(), Conversations(store).run())
+            running = [asyncio.create_task(each.run()) for each in (pools, Conversations(store))]
             yield {"front_end": parts}
-            running.cancel()
-            with suppress(asyncio.CancelledError):
-                await running
+            for task in running:
+                task.cancel()
+            await asyncio.wait(running)
 
     app = _App(
         title="tokenmill",

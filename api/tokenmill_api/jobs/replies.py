@@ -9,7 +9,6 @@ from typing import Any, Self
 import msgspec
 
 from tokenmill.broker.log import JOB_LOST
-from tokenmill.broker.producer import JobState
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended, Event, Prefilled, Token
 from tokenmill.jobs import Job, Status
@@ -34,8 +33,6 @@ class Reply:
     url: str
     job: Job
     view: bytes
-    state: JobState | None = None
-    """As the submission of a background job found it."""
     log: Sequence[Event] = ()
     """The whole of it, if that has been read with the job."""
 

@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeVar
 
 from tokenmill.broker.idempotency import find_job_id, keep_key, reserve_job_id
 from tokenmill.broker.prefixes import prefixes_of
-from tokenmill.broker.producer import JobState, Refused, Terms
+from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Announcement, Job, Lane, new_job_id
@@ -190,13 +189,11 @@ class Submitter:
         terms = replace(terms, max_queued=await reply.pool.queue_limit(job, terms.max_queued))
         try:
             async with quotas.admitting(self._store, job, reply.pool.producer, others) as quota:
-                is_new, state = await _submit_patiently(reply, replace(terms, quota=quota))
+                is_new = await _submit_patiently(reply, replace(terms, quota=quota))
         except Refused as refusal:
             raise quotas.explain(refusal, job) from None
         # If an equal request won the race, its seed is the one in use.
-        return (
-            replace(reply, state=state) if is_new else await Reply.load(reply.pool, job.id) or reply
-        )
+        return reply if is_new else await Reply.load(reply.pool, job.id) or reply
 
 
 def make_job(
@@ -228,18 +225,17 @@ def make_job(
     return Reply(pool, submission.url, job, for_packed_log(prepared.view))
 
 
-async def _submit_patiently(reply: Reply, terms: Terms) -> tuple[bool, JobState | None]:
+async def _submit_patiently(reply: Reply, terms: Terms) -> bool:
     """Submitting twice is safe, and tells whether a try whose reply was lost took effect."""
-    started, with_state = time.monotonic(), reply.job.lane is Lane.BACKGROUND
-    submit = partial(reply.pool.producer.submit_for_state, reply.job, terms, with_state=with_state)
+    started = time.monotonic()
     for delay in _RESUBMIT_DELAYS:
         try:
-            return await submit()
+            return await reply.pool.producer.submit(reply.job, terms)
         except StoreUnavailable:
             if time.monotonic() - started > _RESUBMIT_SECONDS:
                 raise
             await asyncio.sleep(delay)
-    return await submit()
+    return await reply.pool.producer.submit(reply.job, terms)
 
 
 def _announcement(submission: Submission, delivery: Delivery) -> Announcement | None:

@@ -88,7 +88,7 @@ async def _generate(url: str, request: Request, idempotency_key: str | None) -> 
 
 
 async def _so_far(reply: Reply) -> object:
-    state = reply.state or await reply.pool.producer.state(reply.job.id)
+    state = await reply.pool.producer.state(reply.job.id)
     return await reply.body_so_far(state.status if state else Status.QUEUED)
 
 

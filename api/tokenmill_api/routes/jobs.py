@@ -143,8 +143,6 @@ def _parse(body: dict[str, Any], longest_deadline: float) -> JobRequest:
 async def _queue(request: Request, submission: Submission) -> Response:
     _, reply = await submit(request, submission)
     job_id = reply.job.id
-    if reply.state:
-        return await _job_response(reply.pool, reply.state, status=202)
     with nullcontext() if submission.idempotency_key else reply.pool.abandoning_in_outage(job_id):
         return await _job_response(*await _find(request, job_id), status=202)
 

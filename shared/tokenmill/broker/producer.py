@@ -112,17 +112,11 @@ class Producer:
 
     async def submit(self, job: Job, terms: Terms) -> bool:
         """False if a job of this id exists already. Raises Refused past a limit."""
-        return (await self.submit_for_state(job, terms, with_state=False))[0]
-
-    async def submit_for_state(
-        self, job: Job, terms: Terms, *, with_state: bool = True
-    ) -> tuple[bool, JobState | None]:
-        """The same, with the job's state from the same call."""
-        words = (*self._arguments(job, terms), *(_STATE_FIELDS if with_state else ()))
-        outcome, wait_seconds, values = await self._store.run("submit", self._shard(job.id), *words)
+        arguments = self._arguments(job, terms)
+        outcome, wait_seconds = await self._store.run("submit", self._shard(job.id), *arguments)
         if outcome not in (b"created", b"exists"):
             raise Refused(outcome.decode(), wait_seconds)
-        return outcome == b"created", _state_of(job.id, values) if with_state else None
+        return bool(outcome == b"created")
 
     async def submit_many(self, jobs: Sequence[tuple[Job, Terms]]) -> None:
         """Passes over a job that exists or that a limit keeps out, which `collect` then tells."""
