@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from functools import partial
 
 import pytest
 
@@ -19,6 +20,23 @@ async def take(feed, count=None):
         if count is not None and len(events) >= count:
             break
     return events
+
+
+async def after_a_lost_tail(broker, server, claim, write, folder, length, text):
+    """What a feed that has read six tokens gets, once the last four are lost and written anew."""
+    await write(0, 2)
+    saved = shutil.copytree(server.folder, folder / "store")
+    await write(2, 6)
+    with broker.follow(claim.job_id) as feed:
+        await take(feed, 6)
+        server.kill()
+        shutil.copytree(saved, server.folder, dirs_exist_ok=True)
+        server.start()
+        try:
+            await write(2, length, text=text, ending=COMPLETED)
+        except StoreUnavailable:  # on a connection to the killed server
+            await write(2, length, text=text, ending=COMPLETED)
+        return await take(feed)
 
 
 @pytest.fixture
@@ -103,17 +121,6 @@ async def test_a_feed_ahead_of_the_log_goes_on_only_with_the_same_text(
     broker, server, running, tmp_path_factory, text, length, is_spliced
 ):
     worker, claim = running
-    await worker.write(claim, 0, 2)
-    saved = shutil.copytree(server.folder, tmp_path_factory.mktemp("saved") / "store")
-    await worker.write(claim, 2, 6)
-    with broker.follow(claim.job_id) as feed:
-        await take(feed, 6)
-        server.kill()
-        shutil.copytree(saved, server.folder, dirs_exist_ok=True)
-        server.start()
-        try:
-            await worker.write(claim, 2, length, text=text, ending=COMPLETED)
-        except StoreUnavailable:  # on a connection to the killed server
-            await worker.write(claim, 2, length, text=text, ending=COMPLETED)
-        rest = await take(feed)
+    write, folder = partial(worker.write, claim), tmp_path_factory.mktemp("saved")
+    rest = await after_a_lost_tail(broker, server, claim, write, folder, length, text)
     assert rest == ((await broker.log(claim.job_id))[6:] if is_spliced else [LOG_DIVERGED])

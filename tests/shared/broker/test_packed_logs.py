@@ -1,19 +1,18 @@
 """Entries of several events, and the bounds in bytes on reading them."""
 
 import asyncio
-import shutil
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.shared.broker.conftest import COMPLETED, POOL, ids, tokens
-from tests.shared.broker.test_feed import take
+from tests.shared.broker.test_feed import after_a_lost_tail, take
 from tokenmill.broker.consumer import Room, Write
 from tokenmill.broker.feed import EndWatch
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.log import LOG_DIVERGED, LogReader, mark_after
-from tokenmill.broker.store import StoreUnavailable
 from tokenmill.events import Token, encode_event
 from tokenmill.jobs import Lane, Status
 
@@ -72,19 +71,8 @@ async def test_a_feed_ahead_of_the_log_takes_the_same_text_in_other_entries(
     broker, server, running, tmp_path_factory, text
 ):
     worker, claim = running
-    await pack(worker, claim, 0, 2)
-    saved = shutil.copytree(server.folder, tmp_path_factory.mktemp("saved") / "store")
-    await pack(worker, claim, 2, 6)
-    with broker.follow(claim.job_id) as feed:
-        await take(feed, 6)
-        server.kill()
-        shutil.copytree(saved, server.folder, dirs_exist_ok=True)
-        server.start()
-        try:
-            await pack(worker, claim, 2, 9, text=text, ending=COMPLETED)
-        except StoreUnavailable:  # on a connection to the killed server
-            await pack(worker, claim, 2, 9, text=text, ending=COMPLETED)
-        rest = await take(feed)
+    write, folder = partial(pack, worker, claim), tmp_path_factory.mktemp("saved")
+    rest = await after_a_lost_tail(broker, server, claim, write, folder, 9, text)
     assert rest == ((await broker.log(claim.job_id))[6:] if text == "t" else [LOG_DIVERGED])
 
 
