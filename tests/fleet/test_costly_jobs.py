@@ -36,6 +36,7 @@ def test_other_jobs_finish_while_a_plugin_is_held(fleet, worker, tmp_path):
     held = fleet.submit(costly(gate=str(gate), after=5))
     wait_for(Path(f"{gate}.reached").exists, "the plugin")
     assert [text_of(fleet, body) for body in (PLAIN, costly())] == expected
+    fleet.wait_for_tokens(held, 5)  # nobody listens, so they are stored at a heartbeat
     assert num_tokens(fleet, held) == 5
     gate.touch()
     job = fleet.finish(held)
