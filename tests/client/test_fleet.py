@@ -222,7 +222,8 @@ def test_an_event_loop_that_ends_in_mid_stream_cancels_its_job(mill, caplog):
         return stream
 
     assert mill.finish(job_of(asyncio.run(leave())))["status"] == "cancelled"
-    assert "aclose" not in caplog.text
+    # The loop may log that the SDK is closing a generator of its own, but no error of the client's.
+    assert "tokenmill/client/" not in caplog.text
 
 
 def test_a_job_that_the_user_can_come_back_for_is_not_cancelled(mill):
