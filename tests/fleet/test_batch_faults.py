@@ -44,6 +44,7 @@ def keys_of(fleet):
     return set(fleet.store.client.keys())
 
 
+@pytest.mark.slow
 def test_chores_a_worker_and_the_store_are_killed_and_chores_frozen(fleet):
     worker = fleet.start_worker(wait=False, step_seconds=0.02, lease_seconds=1)
     chores = start_chores(fleet, wait=False, batch_window=8)

@@ -113,6 +113,7 @@ def test_s3_is_read_in_large_pieces_and_written_in_equal_ones(s3, requests):
         assert file.read() == b"".join(pieces)
 
 
+@pytest.mark.slow
 def test_files_and_batches_live_in_s3(fleet, s3):
     def objects():
         return [each["Key"] for each in s3.list_objects_v2(Bucket="mill").get("Contents", [])]

@@ -61,6 +61,7 @@ def test_an_old_worker_takes_nothing_new_finishes_what_only_it_can_run_and_exits
     assert read_stream(open_stream(client, 0, 200)) == (name, text)
 
 
+@pytest.mark.slow
 def test_replacing_every_worker_under_steady_streams_fails_none_and_mixes_none(fleet):
     client, replies, is_over = fleet.start_api().client(), [], threading.Event()
 

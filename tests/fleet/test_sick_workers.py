@@ -1,5 +1,7 @@
 """Workers that stay alive and fail their jobs, and jobs that are suspected of killing workers."""
 
+import pytest
+
 from harness import MODEL, scripted
 from harness.fleet import read_events
 from harness.processes import BROKEN
@@ -94,6 +96,7 @@ def test_requests_that_fail_everywhere_fail_alone_and_drive_no_worker_out(fleet)
     assert all(worker.is_alive for worker in workers)
 
 
+@pytest.mark.slow
 def test_batch_rows_under_suspicion_displace_no_stream(fleet):
     client, store = fleet.start_api().client(), fleet.store.client
     start_chores(fleet, batch_window=200)

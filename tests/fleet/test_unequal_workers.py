@@ -135,6 +135,7 @@ def test_a_prompt_is_truncated_to_what_fits_the_fleet(fleet, length, max_tokens,
 
 
 @pytest.mark.parametrize("had_a_large_worker", [False, True])
+@pytest.mark.slow
 def test_a_long_batch_row_is_refused_unless_a_larger_worker_may_be_back(fleet, had_a_large_worker):
     client = fleet.start_api().client()
     for size in (2048, 8192)[: 1 + had_a_large_worker]:

@@ -151,6 +151,7 @@ def test_the_compose_services_answer_and_the_front_end_needs_no_torch(rehearsal,
     check_probes_and_stop(rehearsal, containers)
 
 
+@pytest.mark.slow
 def test_the_pods_answer_and_kedas_streams_fill_with_no_worker_and_then_empty(rehearsal, caplog):
     containers = kubernetes_containers()
     store = rehearsal.start_store(containers["redis"], SECRETS["redis-password"])

@@ -48,6 +48,7 @@ def test_a_late_worker_loads_the_commit_that_the_fleet_began_with(hub, tmp_path)
     assert len([path for path in hub.requests if path.endswith("/main")]) == 1
 
 
+@pytest.mark.slow
 def test_a_cached_model_is_served_while_the_hub_is_silent(hub, tmp_path):
     commit = hub.push(make_checkpoint(tmp_path / "first"))
     flags = (f"--model={REPOSITORY}", *FLAGS)
@@ -68,6 +69,7 @@ def test_a_gated_model_without_a_token_says_what_to_do(hub, tmp_path):
     assert line.startswith("tokenmill: error: ") and "is gated" in line and "HF_TOKEN" in line
 
 
+@pytest.mark.slow
 def test_a_models_own_code_comes_from_its_revision(hub, tmp_path):
     folder = tmp_path / "first"
     names = {"AutoConfig": "home.HomeConfig", "AutoModelForCausalLM": "home.HomeModel"}
