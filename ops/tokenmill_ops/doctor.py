@@ -10,7 +10,6 @@ from typing import Literal
 import torch
 from redis.exceptions import RedisError
 
-from tokenmill.broker.requirements import check_primary
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill.errors import StartupError
 from tokenmill.findings import Finding as Finding
@@ -65,8 +64,7 @@ async def _examine_store(url: str) -> list[Finding]:
     """A store that is away is only a warning: `tokenmill serve` brings its own."""
     async with Store(url) as store:
         try:
-            for primary in await store.primaries():
-                await check_primary(primary, store.public_url)
+            await store.check_requirements()
             unsafe = await store.unsafe_settings()
         except (StoreUnavailable, RedisError) as error:
             return [Finding("store", "warning", f"cannot reach {store.public_url}: {error}")]

@@ -8,18 +8,15 @@ its job is submitted, and a sweep releases it once the job has gone.
 
 import asyncio
 import hashlib
-import logging
 import math
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Producer
-from tokenmill.broker.store import Store, StoreUnavailable, load_script
+from tokenmill.broker.store import Store, load_script
 from tokenmill.jobs import pool_of
 from tokenmill_api.dialects.responses import Place, place_of
-
-logger = logging.getLogger(__name__)
+from tokenmill_api.jobs.sweeping import keep_sweeping
 
 _SCHEDULE = "conversations"
 """Stands in a pool's place in the key of the holds' schedule."""
@@ -98,13 +95,7 @@ class Conversations:
 
     async def run(self) -> None:
         """Sweeps until it is cancelled."""
-        while True:
-            try:
-                with suppress(StoreUnavailable):
-                    await self.sweep()
-            except Exception:
-                logger.exception("the sweep of conversations failed")
-            await asyncio.sleep(_SWEEP_SECONDS)
+        await keep_sweeping("conversations", self.sweep, lambda: _SWEEP_SECONDS)
 
     async def sweep(self) -> None:
         """Releases the holds whose jobs have gone, or never got in."""

@@ -19,6 +19,7 @@ from tokenmill.broker.subscriber import Subscriber
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job, Status, pool_of
 from tokenmill_api.jobs.routing import ShardRouter
+from tokenmill_api.jobs.sweeping import keep_sweeping
 from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -160,14 +161,11 @@ class Pool:
         return self._subscribers[shard]
 
     async def _repeat(self, duty: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            try:
-                with suppress(StoreUnavailable):
-                    await duty()
-            except Exception:
-                logger.exception("the sweep of %s failed", self.model.card.name)
-            seconds = len(self._last_state.workers) * _SWEEP_SECONDS_A_WORKER
-            await asyncio.sleep(min(max(seconds, _SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS))
+        await keep_sweeping(self.model.card.name, duty, self._sweep_seconds)
+
+    def _sweep_seconds(self) -> float:
+        seconds = len(self._last_state.workers) * _SWEEP_SECONDS_A_WORKER
+        return min(max(seconds, _SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS)
 
     async def _sweep(self, shard: str) -> None:
         try:

@@ -243,13 +243,17 @@ class Store:
     async def check(self) -> None:
         """Refuses a store that cannot be used, and warns of one that may lose accepted work."""
         try:
-            for primary in await self.primaries():
-                await check_primary(primary, self.public_url)
+            await self.check_requirements()
             warnings = await self.unsafe_settings()
         except (StoreUnavailable, exceptions.RedisError) as error:
             raise StartupError(f"cannot reach Redis at {self.public_url}: {error}") from error
         for warning in warnings:
             logger.warning("Redis at %s %s", self.public_url, warning)
+
+    async def check_requirements(self) -> None:
+        """Raises StartupError for the first primary that lacks something."""
+        for primary in await self.primaries():
+            await check_primary(primary, self.public_url)
 
     async def unsafe_settings(self) -> list[str]:
         """The ways in which the store, as it is set up, can lose accepted work."""
