@@ -24,6 +24,10 @@ def keys_of(stores, kind, *parts):
     return [(store.client, key) for store in stores for key in store.client.keys(pattern)]
 
 
+def _pid_of(worker_id):
+    return int(worker_id.split("-")[-2])
+
+
 class Saboteur:
     """Keeps two front ends and a worker of each kind, replacing what it breaks."""
 
@@ -46,6 +50,7 @@ class Saboteur:
         if fault == "broken worker":
             # It has the most room, so it is the first to be woken.
             self._leaving = [self._start_worker(PLUGINS, is_broken=True, max_batch=48, wait=True)]
+            wait_for(lambda: self._can_be_woken(self._leaving[0]), "the broken worker to join")
         elif fault == "roll out":
             self.weights += 1
             self._leaving, self._workers = self._workers, self._start_workers()
@@ -79,11 +84,22 @@ class Saboteur:
             worker.kill() if fault == "kill worker" else worker.terminate()
             self._workers[index] = self._start_worker(_KINDS[index])
 
+    def _can_be_woken(self, worker):
+        """A worker is ready some time before every shard knows its room and has it listening."""
+        wakeable = [
+            name
+            for store, key in keys_of(self._stores, Kind.ROOM)
+            for name in store.zrange(key, 0, -1)
+            if _pid_of(name) == worker.pid
+            and store.pubsub_shardchannels(f"{key.removesuffix(Kind.ROOM)}{Kind.WAKE}:{name}")
+        ]
+        return len(wakeable) == self._shards
+
     def _some_busy_worker(self):
         held = Counter()
         for store, queue in keys_of(self._stores, Kind.QUEUE, "*"):
             for consumer in store.xinfo_consumers(queue, "workers"):
-                held[int(consumer["name"].split("-")[-2])] += consumer["pending"]
+                held[_pid_of(consumer["name"])] += consumer["pending"]
         odds = [held[worker.pid] + 0.001 for worker in self._workers]
         return self._rng.choices(range(len(odds)), odds)[0]
 
