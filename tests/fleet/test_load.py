@@ -214,7 +214,7 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
     wait_for_equal(store.pubsub_shardchannels, [wake_channel(fleet)], "the worker to subscribe")
     baseline = contents()
 
-    for i in range(200):
+    for i in range(500):
         body = {
             "url": "/v1/completions",
             "body": {"prompt": "Hi", "max_tokens": 3 if i % 5 else 8000},
