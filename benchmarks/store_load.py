@@ -127,6 +127,6 @@ async def _poll(session: aiohttp.ClientSession, body: dict[str, object]) -> byte
     async with poll() as response:
         if response.status != 503:
             return await response.read()
-    # Release 1 now and then closes a connection to the store that a request has just taken.
+    # A 503 asks for another try. One from today's front end still fails the run, by its warning.
     async with poll() as response:
         return await response.read()
