@@ -1,11 +1,14 @@
-"""Publishes the schemas of bodies that routes read themselves, to hold them to the limits."""
+"""Publishes what FastAPI cannot see: the bodies that routes read themselves, and the key."""
 
 from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 
+from tokenmill_api.http.auth import OPEN_PATHS
+
 _REFERENCE = "#/components/schemas/{model}"
+_BEARER = {"type": "http", "scheme": "bearer", "description": "An API key, if the server has keys."}
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
@@ -15,13 +18,18 @@ def json_body(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def finish_document(app: FastAPI) -> None:
-    """Moves nested models to where `json_body` refers to them, and drops the 422s, never sent."""
+    """Says which routes take a key, moves nested models to where `json_body` refers to them, and
+    drops the 422s, which are never sent.
+    """
     document = app.openapi()  # cached by the app, so these changes last
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
+    document["components"]["securitySchemes"] = {"bearer": _BEARER}
     for name in ("HTTPValidationError", "ValidationError"):
         schemas.pop(name, None)
-    for operations in document["paths"].values():
+    for path, operations in document["paths"].items():
         for operation in operations.values():
+            if path not in OPEN_PATHS:
+                operation["security"] = [{"bearer": []}]
             operation["responses"].pop("422", None)
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 schemas.update(content["schema"].pop("$defs", {}))

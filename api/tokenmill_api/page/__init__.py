@@ -6,6 +6,8 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Response
 
+from tokenmill_api.page import reference
+
 _SCRIPTS = ("dom.js", "server.js", "chart.js", "fleet.js", "tokens.js", "playground.js", "main.js")
 
 
@@ -26,6 +28,7 @@ def page_router() -> APIRouter:
         "x-content-type-options": "nosniff",
     }
     router = APIRouter()
+    router.include_router(reference.router)
 
     @router.get("/", include_in_schema=False)
     async def status_page() -> Response:
