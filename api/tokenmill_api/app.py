@@ -91,6 +91,8 @@ def create_app(settings: ApiSettings, models: Sequence[ServedModel]) -> FastAPI:
         version=__version__,
         summary="The OpenAI API, on a fleet that ends every request it accepts exactly once.",
         lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
     )
     app.allowed_origins = settings.allow_origin
     install_error_handlers(app)
