@@ -1,5 +1,6 @@
 """`tokenmill api`: takes the port, checks the store, reads the models and serves."""
 
+import asyncio
 import gc
 import ipaddress
 import logging
@@ -10,7 +11,8 @@ from contextlib import suppress
 
 from prometheus_client import disable_created_metrics
 
-from tokenmill.broker.store import check_store
+from tokenmill.broker.roster import read_roster
+from tokenmill.broker.store import Store, StoreUnavailable, check_store
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
 from tokenmill.settings import ApiSettings
@@ -28,8 +30,9 @@ def run(settings: ApiSettings) -> None:
     configure_logging(settings.log_level, settings.log_format)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     with bind(settings.host, settings.port) as listener:
-        _check_exposure(listener, settings)
         check_store(settings.redis_url)
+        stored_tenants = asyncio.run(_read_tenants(settings.redis_url))
+        is_closed = _check_exposure(listener, settings, stored_tenants)
         models = open_models(
             settings.model,
             settings.logits_processor,
@@ -39,7 +42,7 @@ def run(settings: ApiSettings) -> None:
             reply_formats=settings.reply_format,
         )
         server = Server(
-            create_app(settings, models),
+            create_app(settings, models, stored_tenants=stored_tenants, is_closed=is_closed),
             drain_seconds=settings.drain_seconds,
             header_timeout_seconds=settings.header_timeout_seconds,
         )
@@ -65,13 +68,26 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _check_exposure(listener: socket.socket, settings: ApiSettings) -> None:
-    is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    if not (is_local or settings.api_keys or settings.allow_anonymous):
+async def _read_tenants(url: str) -> frozenset[str]:
+    """Those that an admin has given keys."""
+    async with Store(url) as store:
+        try:
+            return (await read_roster(store)).tenants
+        except StoreUnavailable as error:
+            raise StartupError(f"cannot read the keys from {store.public_url}: {error}") from error
+
+
+def _check_exposure(listener: socket.socket, settings: ApiSettings, stored: frozenset[str]) -> bool:
+    """Returns whether every request needs a key, whatever the roster may come to say."""
+    if ipaddress.ip_address(listener.getsockname()[0]).is_loopback or settings.allow_anonymous:
+        return bool(stored)
+    # `serve` makes the key file unasked, so that alone does not show that keys are meant.
+    if not (settings.api_keys or settings.admin_keys or stored):
         raise StartupError(
-            f"--host {settings.host} lets other machines in, and no keys are set: "
-            "set TOKENMILL_API_KEYS=tenant:key, or pass --allow-anonymous"
+            f"--host {settings.host} lets other machines in, and no keys are set: set "
+            "TOKENMILL_API_KEYS=tenant:key or TOKENMILL_ADMIN_KEYS, or pass --allow-anonymous"
         )
+    return True
 
 
 def _allow_many_connections() -> None:

@@ -72,20 +72,21 @@ groups:
       # A stream that fails has already answered 200, so the rule above does not see it.
       - alert: TokenmillJobsFailing
         expr: |
-          sum(rate(tokenmill_job_endings_total{status=~"failed|expired"}[5m]))
-          / sum(rate(tokenmill_job_endings_total[5m])) > 0.05
+          sum(rate(tokenmill_jobs_ended_total{status=~"failed|expired"}[5m]))
+          / sum(rate(tokenmill_jobs_ended_total[5m])) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of running jobs fail or expire.
+          summary: Over 5% of jobs fail or expire.
 
-      # One lost worker is routine, and leaves the window before `for` has passed.
+      # One lost worker is routine, and leaves the window before `for` has passed. The
+      # store counts them, since a crashing worker's own counters never live to show an increase.
       - alert: TokenmillWorkersDying
-        expr: sum(increase(tokenmill_failovers_total[10m])) > 0
+        expr: max by (model_name) (increase(tokenmill_workers_lost_total[10m])) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Jobs keep being taken over from lost workers.
+          summary: "Workers of {{ $labels.model_name }} keep being lost."
 
       - alert: TokenmillPreempting
         expr: rate(tokenmill_num_preemptions_total[5m]) > 0.1

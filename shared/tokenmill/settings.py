@@ -133,6 +133,10 @@ class ApiSettings(SubmitterSettings):
     """The port to listen on."""
     api_keys: Names = Field([], repr=False)
     """TENANT:KEY, repeatable. Prefer the variable, since other users can see a flag."""
+    admin_keys: Names = Field([], repr=False)
+    """A key for /v1/admin, repeatable. Prefer the variable, since other users can see a flag."""
+    admin_key_file: Path | None = None
+    """A file that holds one more admin key. With no admin key, `serve` keeps one in --data-dir."""
     allow_anonymous: bool = False
     """Listen beyond loopback although no keys are set."""
     allow_origin: Annotated[Names, AfterValidator(_check_origins)] = []

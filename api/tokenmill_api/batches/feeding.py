@@ -11,16 +11,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import msgspec
 
 from tokenmill.broker.fleet import PoolState
-from tokenmill.broker.producer import EndedJob, Producer, Terms
+from tokenmill.broker.producer import Producer, Terms
 from tokenmill.broker.store import Store, StoreFull
 from tokenmill.jobs import Job
-from tokenmill_api.batches.rows import RowReader, is_stranded, job_id_for, render
+from tokenmill_api.batches.rounds import Round, pause_after
+from tokenmill_api.batches.rows import Awaited, RowReader, is_stranded, job_id_for, render
 from tokenmill_api.batches.scratch import Result, scratch_path, split_row, write_part
 from tokenmill_api.files.storage import Storage
 from tokenmill_api.jobs.pools import Pool, Pools
@@ -38,40 +38,9 @@ _SPILL_BYTES = 2**20
 _READ_BYTES = 128 * 2**10
 # After this long a batch gives its thread to the next one.
 _TURN_SECONDS = 2.0
-_SHORTEST_PAUSE, _LONGEST_HELD_PAUSE, _LONGEST_PAUSE = 0.02, 0.25, 1.0
+_LONGEST_HELD_PAUSE = 0.25
 # A row that nobody collects in this time is simply run again.
 _ROW_RETENTION_SECONDS = 24 * 3600
-
-
-@dataclass(slots=True)
-class _Round:
-    batch: Batch
-    before: Checkpoint
-    now_ms: int
-    window: dict[int, Row]
-    next_row: int
-    next_offset: int
-    ended: list[tuple[Row, Pool, EndedJob]] = field(default_factory=list)
-    missing: list[Row] = field(default_factory=list)
-    """In the window with no job: the last round was cut short, a queue was full, or the job
-    was stranded."""
-    harvested: list[Row] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
-    usage: Counter[str] = field(default_factory=Counter)
-    new_jobs: list[Reply] = field(default_factory=list)
-    has_more: bool = False
-    """There is work for another round at once."""
-
-    @property
-    def is_stopping(self) -> bool:
-        is_overdue = self.now_ms >= self.batch.expires_at * 1000
-        return is_overdue or self.batch.status is BatchStatus.CANCELLING
-
-    def settle(self, row: Row, result: Result | None) -> None:
-        del self.window[row.number]
-        self.harvested.append(row)
-        if result:
-            self.results.append(result)
 
 
 class Feeder:
@@ -99,6 +68,7 @@ class Feeder:
         # Reading a pool also tells its model how long a prompt the workers can take.
         states = [await pool.state() for pool in self._pools]
         window = self._window or _window_for(states)
+        await self._reader.look_for_models()
         progress = await self._ledger.progress(turn.subject)
         await self._discard(progress.batch, progress.checkpoint.harvested)
         ends_at = time.monotonic() + _TURN_SECONDS
@@ -119,7 +89,7 @@ class Feeder:
         batch, before, now_ms, sharers = progress
         window = max(window // sharers, min(window, _LEAST_SHARE))
         rows = {row.number: row for row in before.window}
-        this = _Round(batch, before, now_ms, rows, before.next_row, before.next_offset)
+        this = Round(batch, before, now_ms, rows, before.next_row, before.next_offset)
         if not rows and (this.is_stopping or this.next_row == batch.total):
             change = Change(status=BatchStatus.FINALIZING, next_chore=Chore.ASSEMBLE)
             await self._ledger.commit(turn, batch, change)
@@ -134,12 +104,13 @@ class Feeder:
         if this.new_jobs and not await self._ledger.agenda.renew(turn):
             await self._withdraw(this)
             raise LeaseLost
-        return _pause(this)
+        return pause_after(this)
 
-    async def _collect(self, this: _Round) -> None:
+    async def _collect(self, this: Round) -> None:
         for pool_id, rows in self._by_pool(this.batch, this.before.window).items():
-            if (pool := self._pools.of_shard(pool_id)) is None:  # its model is no longer served
-                this.missing += rows.values()
+            if (pool := self._pools.of_shard(pool_id)) is None:
+                if not self._reader.awaits(pool_id):  # its model is no longer served
+                    this.missing += rows.values()
                 continue
             found = await pool.producer.collect(list(rows), _ROUND_BYTES)
             stranded = [each.job.id for each in found.ended if is_stranded(each)]
@@ -148,10 +119,12 @@ class Feeder:
             this.missing += [rows[job_id] for job_id in (*found.unknown_ids, *stranded)]
             this.has_more |= found.is_partial
 
-    def _work(self, this: _Round, window: int) -> None:
+    def _work(self, this: Round, window: int) -> None:
         """Blocks."""
         for row, pool, ended in this.ended:
-            this.settle(row, render(this.batch, row.number, pool, ended, this.usage))
+            result = render(this.batch, row.number, pool, ended, this.usage[pool.id])
+            this.num_run[pool.id] += result is not None
+            this.settle(row, result)
         if this.is_stopping:
             for row in [] if this.has_more else list(this.window.values()):
                 this.settle(row, None)
@@ -163,19 +136,21 @@ class Feeder:
                 self._prepare_missing(this, file)
                 self._prepare_next(this, file, window)
 
-    def _prepare_missing(self, this: _Round, file: BinaryIO) -> None:
+    def _prepare_missing(self, this: Round, file: BinaryIO) -> None:
         for row in sorted(this.missing, key=lambda row: row.offset):
             file.seek(row.offset)
             prepared = self._reader.prepare(this.batch, row.number, split_row(file.readline())[1])
             if isinstance(prepared, Result):
                 this.settle(row, prepared)
+            elif isinstance(prepared, Awaited):
+                continue
             elif self._pools.of_shard(row.pool) is prepared.pool:
                 this.new_jobs.append(_in_shard(prepared, this.batch, row))
             else:  # it names no model, and the only one is now another
                 this.harvested.append(row)
                 this.window[row.number] = msgspec.structs.replace(row, pool=prepared.pool.id)
 
-    def _prepare_next(self, this: _Round, file: BinaryIO, window: int) -> None:
+    def _prepare_next(self, this: Round, file: BinaryIO, window: int) -> None:
         file.seek(this.next_offset)
         room = _WINDOW_BYTES - sum(row.size for row in this.window.values())
         last_row = this.next_row + max(_ROUND_ROWS, window // 4)
@@ -188,6 +163,9 @@ class Feeder:
             prepared = self._reader.prepare(this.batch, number, split_row(line)[1])
             if isinstance(prepared, Result):
                 this.results.append(prepared)
+            elif isinstance(prepared, Awaited):
+                this.window[number] = Row(number, this.next_offset, len(line), prepared.pool)
+                room -= len(line)
             else:
                 shards = prepared.pool.served_shards
                 row = Row(number, this.next_offset, len(line), shards[number % len(shards)])
@@ -197,7 +175,7 @@ class Feeder:
             this.next_row += 1
             this.next_offset += len(line)
 
-    async def _commit(self, turn: ChoreLease, this: _Round) -> None:
+    async def _commit(self, turn: ChoreLease, this: Round) -> None:
         batch, before = this.batch, this.before
         results = b"".join(result.encode() for result in this.results)
         unspilled_bytes, last_part = before.unspilled_bytes + len(results), before.last_part
@@ -217,13 +195,12 @@ class Feeder:
             committed_ms=this.now_ms,
         )
         added = Counter("completed" if result.is_success else "failed" for result in this.results)
-        fields = {
-            name: getattr(batch, name) + count for name, count in (added + this.usage).items()
-        }
-        change = Change(fields=fields, has_spilled=has_spilled)
+        added = sum(this.usage.values(), added)
+        fields = {name: getattr(batch, name) + count for name, count in added.items()}
+        change = Change(fields=fields, has_spilled=has_spilled, usage=this.figures)
         await self._ledger.commit(turn, batch, change, checkpoint, results)
 
-    async def _submit(self, this: _Round) -> None:
+    async def _submit(self, this: Round) -> None:
         jobs: defaultdict[Pool, list[tuple[Job, Terms]]] = defaultdict(list)
         for reply in this.new_jobs:
             terms = Terms(
@@ -239,7 +216,7 @@ class Feeder:
         for pool, its_jobs in jobs.items():
             await pool.producer.submit_many(its_jobs)
 
-    async def _withdraw(self, this: _Round) -> None:
+    async def _withdraw(self, this: Round) -> None:
         """A chore that was frozen may have queued rows that its successor is done with."""
         wanted: set[Row] = set()
         with suppress(LeaseLost):  # the batch has ended
@@ -265,14 +242,3 @@ def _in_shard(prepared: Reply, batch: Batch, row: Row) -> Reply:
 def _window_for(states: Iterable[PoolState]) -> int:
     places = sum(worker.max_batch for state in states for worker in state.workers)
     return max(_LEAST_WINDOW, _ROWS_PER_PLACE * places)
-
-
-def _pause(this: _Round) -> float:
-    """Until a quarter of the rows in the queues should have ended, at the latest rate."""
-    if this.has_more or not this.window:
-        return 0
-    if not this.before.window:
-        return _SHORTEST_PAUSE
-    seconds = (this.now_ms - this.before.committed_ms) / 1000
-    seconds *= len(this.window) / (4 * len(this.harvested)) if this.harvested else 0.5
-    return min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -3,12 +3,15 @@
 import asyncio
 import hashlib
 import logging
+import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tokenmill.broker.producer import EndedJob
+from tokenmill.broker.roster import Roster, read_offers, read_roster
+from tokenmill.broker.shards import is_shard_of
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill.jobs import Lane, Status
@@ -28,6 +31,14 @@ logger = logging.getLogger(__name__)
 
 _UNEXPECTED = "The server met an error, which is in its log."
 _STRANDED = ("model_changed", "context_length_exceeded")
+# For this long after a front end last served a model, its rows wait for chores that have it.
+_OFFER_SECONDS = 600
+
+
+class Awaited(NamedTuple):
+    """The fleet serves a row's model, but this process does not."""
+
+    pool: str
 
 
 def job_id_for(batch: Batch, row: int, pool: str) -> str:
@@ -44,13 +55,37 @@ class RowReader:
         self._is_strict = is_strict
         self._pools = pools
         self._loop = asyncio.get_running_loop()
+        self._roster = Roster()
+        self._warned_of: set[str] = set()
+        self._awaited: dict[str, str] = {}  # the pool of each name
 
-    def prepare(self, batch: Batch, row: int, raw_body: bytes) -> Reply | Result:
+    async def look_for_models(self) -> None:
+        """Learns which of the fleet's models this process lacks. It runs on the event loop."""
+        store, since = self._pools.store, time.time() - _OFFER_SECONDS
+        offers, self._roster = await read_offers(store), await read_roster(store, self._roster)
+        stored = self._roster.models
+        known = {it.name: pool for pool, it in offers.items() if it.at > since}
+        known |= {name: model.pool for name, model in stored.items()}
+        removed = {name for name, model in stored.items() if model.is_removed}
+        self._awaited = {
+            name: pool
+            for name, pool in known.items()
+            if name not in removed and not self._pools.serves(name)
+        }
+
+    def awaits(self, shard: str) -> bool:
+        return any(is_shard_of(pool, shard) for pool in self._awaited.values())
+
+    def prepare(self, batch: Batch, row: int, raw_body: bytes) -> Reply | Result | Awaited:
         """The row's job, or the error that a live request would have had."""
         try:
             body = decode_json(raw_body)
             request = DIALECTS[batch.endpoint].parse(body).as_batch_row()
-            pool = self._pools.named(request.delivery().model)
+            model = request.delivery().model
+            if model in self._awaited:
+                self._warn_once(model)
+                return Awaited(self._awaited[model])
+            pool = self._pools.named(model)
         except Exception as error:
             return _refused(batch, row, error)
         try:
@@ -65,6 +100,11 @@ class RowReader:
             )
         except Exception as error:
             return _refused(batch, row, error)
+
+    def _warn_once(self, model: str) -> None:
+        if model not in self._warned_of:
+            self._warned_of.add(model)
+            logger.warning("rows for %s wait for a chores process that has this model", model)
 
     def _recall(self, request: Body, tenant: str) -> tuple[Body, History]:
         delivery = request.delivery()
@@ -114,6 +154,10 @@ def _refused(batch: Batch, row: int, error: Exception) -> Result:
     if not isinstance(error, RequestError):
         logger.error("row %d of %s failed", row + 1, batch.id, exc_info=error)
         error = RequestError(_UNEXPECTED, status=500)
+    cause = error.code or error.kind
+    fields = {"status": error.status, "error": cause, "tenant": batch.tenant, "batch_id": batch.id}
+    message = "row %d of %s refused with %d (%s)"
+    logger.info(message, row + 1, batch.id, error.status, cause, extra={"fields": fields})
     return _failed(batch, row, "", error)
 
 

@@ -7,6 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenmill.errors import RequestError
+from tokenmill_api.http.auth import Keys
 from tokenmill_api.http.errors import error_response
 from tokenmill_api.http.headers import OWN_HEADERS
 
@@ -30,13 +31,17 @@ class ForeignPages:
     and POST. So what is left to refuse is a POST of another type.
     """
 
-    def __init__(self, app: ASGIApp, allowed_origins: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, allowed_origins: Collection[str], keys: Keys | None = None
+    ) -> None:
         self._app = app
+        self._keys = keys or Keys([])
         self._allowed = frozenset(allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope.get("method") == "POST" and self._refuses(headers := Headers(scope=scope)):
+        is_open_post = scope.get("method") == "POST" and not self._keys.are_required
+        if is_open_post and self._refuses(headers := Headers(scope=scope)):
             origin = headers.get("origin", "another origin")[:200]
             message = f"A page from {origin} may not use this server. See --allow-origin."
             error = RequestError(message, status=403, code="origin_not_allowed")

@@ -1,18 +1,23 @@
 """Every failure leaves in its dialect's shape, with headers that tell a client whether to retry."""
 
+import logging
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from tokenmill.broker.store import StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
 from tokenmill.events import Ended
 from tokenmill_api.dialects.endings import ending_error
 from tokenmill_api.dialects.registry import error_body
-from tokenmill_api.http.streaming import json_response
+from tokenmill_api.dialects.rendering import encode
+from tokenmill_api.http.headers import request_id_of
+
+logger = logging.getLogger("tokenmill_api.refusals")  # users filter by this documented name
 
 _WORTH_RETRYING = ("job_lost", "log_diverged", "store_unavailable")
 _NO_RETRY = {"x-should-retry": "false"}
@@ -70,4 +75,28 @@ def error_response(error: RequestError, headers: Mapping[str, str], path: str = 
         headers = {**headers, **_NO_RETRY}
     elif error.status == 408:
         headers = {**headers, "connection": "close"}
-    return json_response(error_body(error, path), status=error.status, headers=headers)
+    return _Refusal(error, headers, path)
+
+
+class _Refusal(Response):
+    """Logs a line as it is sent, without the message, which may quote the request."""
+
+    media_type = "application/json"
+
+    def __init__(self, error: RequestError, headers: Mapping[str, str], path: str) -> None:
+        super().__init__(encode(error_body(error, path)), error.status, headers)
+        self._cause = error.code or error.kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        fields = {
+            "method": scope["method"][:16],
+            # The template, since a path's own parts may be anything that a client typed.
+            "route": getattr(scope.get("route"), "path", "unrouted"),
+            "tenant": scope.get("state", {}).get("tenant"),
+            "status": self.status_code,
+            "error": self._cause,
+            "request_id": request_id_of(scope),
+        }
+        message = "%s %s of %s refused with %d (%s), request %s"
+        logger.info(message, *(it or "-" for it in fields.values()), extra={"fields": fields})
+        await super().__call__(scope, receive, send)

@@ -57,6 +57,10 @@ def add_reply_headers(scope: Scope, headers: Mapping[str, str]) -> None:
     ]
 
 
+def request_id_of(scope: Scope) -> str | None:
+    return next((value.decode() for _, value in scope.get("tokenmill.reply_headers", ())), None)
+
+
 def request_id_headers(offered: bytes = b"") -> list[tuple[bytes, bytes]]:
     """OpenAI's SDK reads the first, and Anthropic's the second."""
     request_id = (

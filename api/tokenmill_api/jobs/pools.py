@@ -1,243 +1,88 @@
-"""The models behind this front end, each with the shards of its queue."""
+"""The models behind this front end, found by name or by a job's id."""
 
 import asyncio
-import logging
-import math
-import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator, Sequence
 
-from tokenmill.broker.feed import EndWatch, Feed
-from tokenmill.broker.fleet import PoolState, Unserved, WorkerReport, read_pool
-from tokenmill.broker.log import LogReader
-from tokenmill.broker.prefixes import Prefix
-from tokenmill.broker.producer import JobState, Producer
-from tokenmill.broker.shards import add_shards, is_shard_of, shard_of
-from tokenmill.broker.store import Store, StoreUnavailable
-from tokenmill.broker.subscriber import Subscriber
+from tokenmill.broker.producer import JobState
+from tokenmill.broker.shards import is_shard_of
+from tokenmill.broker.store import Store
 from tokenmill.errors import RequestError
-from tokenmill.jobs import Job, Status, pool_of
-from tokenmill_api.jobs.routing import ShardRouter
-from tokenmill_api.jobs.sweeping import keep_sweeping
+from tokenmill.jobs import pool_of
+from tokenmill_api.jobs.lineup import Lineup
+from tokenmill_api.jobs.pool import Pool as Pool
 from tokenmill_api.prompting.served import ServedModel
 
-logger = logging.getLogger(__name__)
-
-# A large fleet has many front ends, and costs more to look at, so each of them looks less often.
-_SWEEP_SECONDS, _LONGEST_SWEEP_SECONDS, _SWEEP_SECONDS_A_WORKER = 0.5, 5.0, 0.01
-_NEARLY_FULL_JOBS = 10_000
 _SPARE_CONNECTION_SECONDS = 3
-_FRESH_SECONDS = 0.05
-
-
-class Pool:
-    def __init__(self, store: Store, model: ServedModel, num_shards: int = 1) -> None:
-        """It also uses any further shards that the store lists."""
-        self.model = model
-        self.id = model.card.pool
-        fingerprints = {model.card.fingerprint: model.card.exact_fingerprint}
-        self.producer = Producer(store, self.id, fingerprints)
-        self._store = store
-        self._num_shards = num_shards
-        self._subscribers: dict[str, Subscriber] = {}
-        self._has_new_subscriber = asyncio.Event()
-        self._router = ShardRouter()
-        self._hang_ups: set[str] = set()
-        self._has_strangers_only = False
-        self._last_state, self._read_at = PoolState([], []), -math.inf
-        self._logged: set[tuple[str, str]] = set()
-
-    def follow(self, job_id: str, *, is_stream: bool = True) -> Feed:
-        shard = shard_of(self.id, job_id)
-        return Feed(self._store, self._subscriber(shard), shard, job_id, is_stream=is_stream)
-
-    async def wait_for_end(self, job_id: str) -> None:
-        shard = shard_of(self.id, job_id)
-        await EndWatch(self._store, self._subscriber(shard), shard, job_id).wait()
-
-    def read(self, job_id: str) -> LogReader:
-        return LogReader(self._store, shard_of(self.id, job_id), job_id)
-
-    @property
-    def served_shards(self) -> list[str]:
-        """Only the first while all workers are of release 1, which knows no other."""
-        workers = self._last_state.workers
-        is_release_1 = workers and not any(each.abilities for each in workers)
-        return [self.id] if is_release_1 else self.producer.shards
-
-    def shard_for(self, prefixes: Sequence[Prefix]) -> str:
-        return self._router.choose(self.served_shards, prefixes, self.producer.shards_away)
-
-    async def queue_limit(self, job: Job, limit: int) -> int:
-        """What the other shards leave of a lane's limit to the job's own."""
-        if len(self.producer.shards) == 1:
-            return limit
-        lanes, index = self._last_state.lanes, job.lane.priority
-        is_nearly_full = not lanes or lanes[index].unfinished + _NEARLY_FULL_JOBS > limit
-        if is_nearly_full and not self.producer.shards_away:
-            with suppress(StoreUnavailable):  # the job's own shard may be there all the same
-                await self.state()
-        shards, own = self._last_state.shards, shard_of(self.id, job.id)
-        return limit - sum(each[index].unfinished for name, each in shards.items() if name != own)
-
-    async def add_shards(self) -> None:
-        """Has the store list as many as were asked for, and any that it has lost."""
-        self.producer.shards = await add_shards(self._store, self.producer.shards, self._num_shards)
-
-    async def state(self) -> PoolState:
-        """Also brings the model's `fleet_context` and `fleet_refusals` up to date."""
-        self._read_at = time.monotonic()
-        state = self._last_state = await read_pool(self._store, self.id)
-        if len(state.shards) >= len(self.producer.shards):
-            self.producer.shards = list(state.shards)
-        # Just after an outage, the ablest worker may only be the last to reconnect.
-        workers = list(filter(self._takes_jobs, state.workers)) if self._is_settled else []
-        self.model.fleet_context.observe(
-            max((each.max_model_len for each in workers), default=None)
-        )
-        self.model.fleet_refusals.observe(
-            each.abilities.refusals if each.abilities else {} for each in workers
-        )
-        return state
-
-    async def look_for_workers(self) -> None:
-        """Finds the first worker without waiting for the next sweep."""
-        is_due = time.monotonic() - self._read_at > _FRESH_SECONDS
-        if is_due and self._is_settled and not self.model.fleet_context.is_live:
-            await self.state()
-
-    def why_waiting(self, job: JobState) -> dict[str, str] | None:
-        """For a job that no live worker can run, as of the last sweep."""
-        state = self._last_state
-        if job.status is not Status.QUEUED or not state.lanes:
-            return None
-        if not state.workers:
-            return {"code": "no_worker", "message": "No worker of this model is running."}
-        for line in state.unserved:
-            if (line.lane, line.affinity) == (job.lane, job.affinity):
-                return {"code": line.code, "message": line.message}
-        return None
-
-    async def abandon(self, job_id: str) -> None:
-        """Cancels a job whose client has gone: now, or once the store is back."""
-        try:
-            await self.producer.cancel(job_id)
-        except StoreUnavailable:
-            self._hang_ups.add(job_id)
-        else:
-            self._hang_ups.discard(job_id)
-
-    @contextmanager
-    def abandoning_in_outage(self, job_id: str) -> Iterator[None]:
-        """For a job that may be queued although its client gets a 503, and never learns its id."""
-        try:
-            yield
-        except StoreUnavailable:
-            self._hang_ups.add(job_id)
-            raise
-
-    async def run(self) -> None:
-        """Delivers to feeds and keeps the pool in order, until it is cancelled."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._repeat(self._survey))
-            started: set[str] = set()
-            while True:
-                for shard in self._subscribers.keys() - started:
-                    started.add(shard)
-                    tasks.create_task(self._subscribers[shard].run())
-                    tasks.create_task(self._repeat(partial(self._sweep, shard)))
-                self._has_new_subscriber.clear()
-                await self._has_new_subscriber.wait()
-
-    @property
-    def _is_settled(self) -> bool:
-        return self._store.is_settled(self.id)
-
-    def _subscriber(self, shard: str) -> Subscriber:
-        if shard not in self._subscribers:
-            self._subscribers[shard] = Subscriber(self._store, shard)
-            self._has_new_subscriber.set()
-        return self._subscribers[shard]
-
-    async def _repeat(self, duty: Callable[[], Awaitable[None]]) -> None:
-        await keep_sweeping(self.model.card.name, duty, self._sweep_seconds)
-
-    def _sweep_seconds(self) -> float:
-        seconds = len(self._last_state.workers) * _SWEEP_SECONDS_A_WORKER
-        return min(max(seconds, _SWEEP_SECONDS), _LONGEST_SWEEP_SECONDS)
-
-    async def _sweep(self, shard: str) -> None:
-        try:
-            await self.producer.sweep(shard)
-        except StoreUnavailable:
-            self.producer.shards_away.add(shard)
-            raise
-        self.producer.shards_away.discard(shard)
-        for job_id in [each for each in self._hang_ups if pool_of(each) == shard]:
-            await self.abandon(job_id)
-
-    async def _survey(self) -> None:
-        for shard in self.producer.shards:
-            self._subscriber(shard)
-        state = await self.state()
-        if len(state.shards) < max(self._num_shards, len(self.producer.shards)):
-            await self.add_shards()
-        self._warn_of_strangers(state.workers)
-        self._warn_of_unserved(state.unserved)
-
-    def _takes_jobs(self, worker: WorkerReport) -> bool:
-        return not worker.is_draining and self._has_this_model(worker)
-
-    def _has_this_model(self, worker: WorkerReport) -> bool:
-        card = self.model.card
-        if worker.abilities:
-            return worker.abilities.fingerprint == card.fingerprint
-        return worker.fingerprint == card.exact_fingerprint
-
-    def _warn_of_unserved(self, lines: Sequence[Unserved]) -> None:
-        for line in lines:
-            if (line.lane, line.message) not in self._logged:
-                message = "%d %s jobs of %s cannot run: %s"
-                logger.warning(message, line.jobs, line.lane, self.model.card.name, line.message)
-        self._logged = {(line.lane, line.message) for line in lines}
-
-    def _warn_of_strangers(self, workers: Sequence[WorkerReport]) -> None:
-        strangers_only = bool(workers) and not any(map(self._has_this_model, workers))
-        if strangers_only and not self._has_strangers_only:
-            logger.warning(
-                "every worker of %s has another config or tokenizer than this front end, "
-                "whose jobs fail unless one that matches arrives",
-                self.model.card.name,
-            )
-        self._has_strangers_only = strangers_only
 
 
 class Pools:
+    """Its tables are replaced and never changed, so any thread may look a pool up."""
+
     def __init__(self, store: Store, models: Sequence[ServedModel], num_shards: int = 1) -> None:
         self.store = store
-        self._by_name = {model.card.name: Pool(store, model, num_shards) for model in models}
-        self._by_id = {pool.id: pool for pool in self}
+        self._num_shards = num_shards
+        self._by_id: dict[str, Pool] = {}
+        self._has_changed = asyncio.Event()
+        self.arrange(Lineup(models))
 
     def __iter__(self) -> Iterator[Pool]:
-        return iter(self._by_name.values())
+        """With those of removed models that still have jobs."""
+        return iter(self._by_id.values())
+
+    @property
+    def served(self) -> list[Pool]:
+        return list(self._by_name.values())
+
+    @property
+    def shards(self) -> list[str]:
+        return [shard for pool in self for shard in pool.producer.shards]
+
+    def arrange(self, lineup: Lineup) -> None:
+        pools = {}
+        for model in (*lineup.served, *lineup.removed):
+            pool = self._by_id.get(model.card.pool) or Pool(self.store, model, self._num_shards)
+            if pool.model is not model:
+                pool.change_model(model)
+            pools[pool.id] = pool
+        # A model whose name is added anew keeps its jobs readable while the new one loads.
+        pools |= {pool.id: pool for pool in self if pool.model.card.name in lineup.loading}
+        self._by_id, self._lineup = pools, lineup
+        self._by_name = {model.card.name: pools[model.card.pool] for model in lineup.served}
+        self._has_changed.set()
 
     async def run(self) -> None:
         """Runs every pool until it is cancelled."""
-        await asyncio.gather(self._close_spare_connections(), *(pool.run() for pool in self))
+        running: dict[Pool, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._close_spare_connections())
+            while True:
+                self._has_changed.clear()
+                for pool in running.keys() - set(self):
+                    running.pop(pool).cancel()
+                running |= {it: tasks.create_task(it.run()) for it in self if it not in running}
+                await self._has_changed.wait()
 
     async def _close_spare_connections(self) -> None:
         while True:
             await asyncio.sleep(_SPARE_CONNECTION_SECONDS)
             await self.store.close_spare_connections()
 
+    def serves(self, model: str) -> bool:
+        return model in self._by_name
+
     def named(self, model: str | None) -> Pool:
         """The pool for a request's `model`, which may be left out when there is only one."""
-        if model is None and len(self._by_name) == 1:
-            return next(iter(self))
-        if model in self._by_name:
-            return self._by_name[model]
-        served = f"This server has: {', '.join(self._by_name)}."
+        by_name, lineup = self._by_name, self._lineup
+        if model is None and lineup.default in (*by_name, *lineup.loading):
+            model = lineup.default
+        elif model is None and len(by_name) == 1:
+            [model] = by_name
+        if model in by_name:
+            return by_name[model]
+        if model in lineup.loading:
+            message = f"The model {model!r} has been added, and is not loaded here yet."
+            raise RequestError(message, status=503, code="model_loading", retry_after=1)
+        served = f"This server has: {', '.join(by_name) or 'no model'}."
         if model is None:
             raise RequestError(f"'model' is required. {served}", param="model")
         raise RequestError(
@@ -255,8 +100,8 @@ class Pools:
         found = (pool for pool in self if is_shard_of(pool.id, shard))
         return self._by_id.get(shard) or next(found, None)
 
-    async def find(self, job_id: str, tenant: str) -> tuple[Pool, JobState] | None:
-        """Another tenant's job looks the same as one that does not exist."""
+    async def find(self, job_id: str, tenant: str | None) -> tuple[Pool, JobState] | None:
+        """Another tenant's job looks the same as one that does not exist. None sees them all."""
         pool = self.of_job(job_id)
         state = await pool.producer.state(job_id) if pool else None
-        return (pool, state) if pool and state and state.tenant == tenant else None
+        return (pool, state) if pool and state and tenant in (None, state.tenant) else None

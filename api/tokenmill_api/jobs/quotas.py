@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenmill.broker.admission_lock import admission_lock
 from tokenmill.broker.producer import Producer, Quota, Refused
@@ -51,7 +52,7 @@ class Quotas:
     ) -> AsyncIterator[Quota]:
         """Gives what the job's own pool may use, for as long as the job is being submitted."""
         others = [each for each in (own.beside(job.id), *other_models) if each.shards]
-        is_limited = job.tenant in self._jobs or job.tenant in self._tokens
+        is_limited = self._jobs.get(job.tenant) or self._tokens.get(job.tenant)
         if not (others and is_limited and job.lane is not Lane.BATCH):
             yield await self.left_for(job, others)
             return
@@ -121,7 +122,15 @@ def _num_fitting(job: Job, left: Quota) -> float:
     return min(by_tokens, math.inf if left.jobs is None else left.jobs)
 
 
-def _parse(flag: str, entries: Sequence[str], tenants: Collection[str]) -> dict[str, int]:
+class _Limits(NamedTuple):
+    stated: dict[str, int]
+    """Under the empty name, for every other tenant, also one whose key is added later."""
+
+    def get(self, tenant: str) -> int | None:
+        return self.stated.get(tenant) or self.stated.get("")
+
+
+def _parse(flag: str, entries: Sequence[str], tenants: Collection[str]) -> _Limits:
     stated = {}
     for entry in entries:
         tenant, _, number = entry.rpartition(":")
@@ -130,4 +139,4 @@ def _parse(flag: str, entries: Sequence[str], tenants: Collection[str]) -> dict[
         if tenant and tenant not in tenants:
             raise StartupError(f"{flag} names the tenant {tenant!r}, which has no key")
         stated[tenant] = int(number)
-    return {name: limit for name in tenants if (limit := stated.get(name) or stated.get(""))}
+    return _Limits(stated)

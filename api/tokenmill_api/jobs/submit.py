@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +23,7 @@ from tokenmill_api.dialects.responses import Place, compact, place_of
 from tokenmill_api.jobs.conversations import Conversations, Hold
 from tokenmill_api.jobs.history import History, previous_not_found, recall
 from tokenmill_api.jobs.idempotency import digest_of, refusing_reuse, stored_key
+from tokenmill_api.jobs.metadata import labels_in
 from tokenmill_api.jobs.pools import Pool, Pools
 from tokenmill_api.jobs.quotas import Quotas
 from tokenmill_api.jobs.replies import Reply
@@ -61,6 +62,8 @@ class Submission:
     idempotency_key: str | None = None
     deadline_seconds: float | None = None
     traceparent: str = ""
+    metadata: Mapping[str, str] | None = None
+    """By default, what the body has under that name, as far as it is within the limits."""
 
 
 class Submitter:
@@ -96,8 +99,8 @@ class Submitter:
     async def _submit_once(self, submission: Submission, request: Body, key: str) -> Reply:
         digest = digest_of(submission.url, submission.body)
         job_id = await find_job_id(self._store, key, digest)
-        pool = self._pools.named(request.delivery().model)
-        if job_id and (earlier := await Reply.load(pool, job_id)):
+        pool = self._pools.of_job(job_id) if job_id else None
+        if job_id and pool and (earlier := await Reply.load(pool, job_id)):
             return earlier
         reply, terms, history = await self._prepare(submission, request, key)
         seconds = terms.deadline_seconds + terms.retention_seconds
@@ -107,7 +110,7 @@ class Submitter:
         except (RequestError, StoreFull):
             # The key lapses instead of being deleted, in case an equal request is just getting in.
             await keep_key(self._store, key, _REFUSED_KEY_SECONDS)
-            if await pool.producer.state(job_id):
+            if await reply.pool.producer.state(job_id):
                 await keep_key(self._store, key, seconds)
             raise
         await keep_key(self._store, key, seconds)
@@ -146,6 +149,7 @@ class Submitter:
             announced_as=_announcement(submission, delivery),
             is_streamed=delivery.is_streamed and submission.lane is None,
             prefixes=prefixes_of(reply.job, message_ends, delivery.cache_key),
+            metadata=submission.metadata or labels_in(submission.body.get("metadata")),
             max_queued=policy.max_queued_jobs,
             max_attempts=policy.max_attempts,
             deadline_seconds=submission.deadline_seconds or policy.deadline_seconds,

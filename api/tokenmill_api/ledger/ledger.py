@@ -55,6 +55,8 @@ class Change(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_spilled: bool = False
     """The results held in Redis so far are now in the checkpoint's last part."""
     files: list[NewRecord] = []
+    usage: dict[str, list[int]] = {}
+    """For each pool, the figures to add to the tenant's."""
 
 
 class Progress(NamedTuple):

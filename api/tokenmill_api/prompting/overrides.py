@@ -32,15 +32,24 @@ def with_chat_template(card: ModelCard, source: str | None) -> ModelCard:
     return replace(card, tokenizer_config=card.tokenizer_config | {"chat_template": source})
 
 
+def values_for(model: str, values: Sequence[str]) -> list[str]:
+    """Of either flag's values, those that are for all models or for this one."""
+    return [value for value in values if _split(value)[0] in ("", split_model(model)[0])]
+
+
+def _split(value: str) -> tuple[str, str]:
+    """The name is empty in a value for all models."""
+    name, separator, rest = value.partition("=")
+    return (name, rest) if separator and not Path(value).is_file() else ("", value)
+
+
 def _by_model(flag: str, values: Sequence[str], models: Sequence[str]) -> dict[str, str]:
     """A value that names its model goes before one for all."""
     names = [split_model(model)[0] for model in models]
     stated: dict[str | None, str] = {}
     for value in values:
-        name, separator, rest = value.partition("=")
-        if not separator or Path(value).is_file():
-            name, rest = "", value
-        elif name not in names:
+        name, rest = _split(value)
+        if rest != value and name not in names:
             raise StartupError(f"{flag} names {name!r}, but the models are: {', '.join(names)}")
         if stated.setdefault(name or None, rest) != rest:
             raise StartupError(f"{flag} is given twice for {name or 'all models'}")

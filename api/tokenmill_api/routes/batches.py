@@ -16,6 +16,7 @@ from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.stopping import despite_a_stop
 from tokenmill_api.http.streaming import json_response
 from tokenmill_api.jobs.idempotency import refusing_reuse
+from tokenmill_api.jobs.metadata import Metadata
 from tokenmill_api.jobs.urls import endpoint_of
 from tokenmill_api.ledger.agenda import Chore
 from tokenmill_api.ledger.ledger import KeyReservation
@@ -40,7 +41,6 @@ router = APIRouter(prefix="/v1/batches", tags=["batches"])
 MAX_PAGE_SIZE = 100
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
-_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class Expiry(Fields):
@@ -53,7 +53,7 @@ class BatchRequest(Fields):
     endpoint: str = Field(description=f"One of {', '.join(DIALECTS)}.")
     completion_window: str = "24h"
     """A number and one of s, m, h or d, up to 30d."""
-    metadata: Annotated[_Metadata, Field(max_length=16)] | None = None
+    metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
 
 

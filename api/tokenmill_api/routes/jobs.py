@@ -1,9 +1,11 @@
 """Submit now and collect later: /v1/jobs."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -11,10 +13,13 @@ from tokenmill.broker.producer import JobState
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Lane, Status, pool_of
 from tokenmill_api.dialects.registry import DIALECTS
-from tokenmill_api.http.context import front_end, tenant_of, traceparent_of
+from tokenmill_api.http.context import front_end, owner_of, tenant_of, traceparent_of
 from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.stopping import despite_a_stop
 from tokenmill_api.http.streaming import EventStream, HungUp, json_response, while_connected
+from tokenmill_api.jobs.history import forget
+from tokenmill_api.jobs.listing import read_page
+from tokenmill_api.jobs.metadata import Metadata
 from tokenmill_api.jobs.pools import Pool
 from tokenmill_api.jobs.replies import Reply
 from tokenmill_api.jobs.submit import Submission
@@ -27,6 +32,12 @@ router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 MAX_WAIT_SECONDS = 600
 MAX_PAGE_SIZE = 100
 
+PageSize = Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)]
+Cursor = Annotated[str | None, Query(description="The `last_id` of the page before.")]
+StatusFilter = Annotated[Status | None, Query(description="Only jobs that have this status.")]
+
+_REPLY_PREFIXES = [dialect.renderer_type.id_prefix for dialect in DIALECTS.values()]
+
 
 class JobRequest(BaseModel):
     model_config = ConfigDict(strict=True)
@@ -36,6 +47,7 @@ class JobRequest(BaseModel):
     deadline_seconds: float | None = Field(
         None, gt=0, description="When the job expires, if sooner than the server's default."
     )
+    metadata: Metadata | None = Field(None, description="Your own labels, kept with the job.")
 
 
 @router.post("", status_code=202, openapi_extra=json_body(JobRequest))
@@ -52,33 +64,17 @@ async def submit_job(request: Request, idempotency_key: IdempotencyKey = None) -
             idempotency_key=idempotency_key,
             traceparent=traceparent_of(request),
             deadline_seconds=asked.deadline_seconds,
+            metadata=asked.metadata,
         )
         return await despite_a_stop(_queue(request, submission))
 
 
 @router.get("")
 async def list_jobs(
-    request: Request,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE_SIZE)] = 20,
-    after: Annotated[str | None, Query(description="The last id of the page before.")] = None,
+    request: Request, limit: PageSize = 20, after: Cursor = None, status: StatusFilter = None
 ) -> Response:
     """Jobs of every model, newest first, without their results."""
-    if after is not None and pool_of(after) is None:
-        raise RequestError("'after' is not a job id.", param="after")
-    pools, tenant = front_end(request).pools, tenant_of(request)
-    listed = [pool.producer.list_ids(tenant, before=after, limit=limit + 1) for pool in pools]
-    ids = sorted((job_id for ids in await asyncio.gather(*listed) for job_id in ids), reverse=True)
-    page = ids[:limit]
-    found = await asyncio.gather(*(pools.find(job_id, tenant) for job_id in page))
-    return json_response(
-        {
-            "object": "list",
-            "data": [_describe(*each) for each in found if each],
-            "first_id": page[0] if page else None,
-            "last_id": page[-1] if page else None,
-            "has_more": len(ids) > limit,
-        }
-    )
+    return await page_response(request, [tenant_of(request)], status, after, limit)
 
 
 @router.get("/{job_id}")
@@ -89,12 +85,15 @@ async def get_job(
         float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for the job's end.")
     ] = 0,
 ) -> Response:
-    """The job, with its endpoint's usual body as `result` once it has completed."""
+    """The job, with its endpoint's usual body as `result` once it has completed.
+
+    Here and below, the id of the job's reply will do as well as its own.
+    """
     pool, state = await _find(request, job_id)
     if wait and not state.status.is_final:
         with suppress(HungUp):
-            await while_connected(request.receive, _wait_for_end(pool, job_id, wait))
-        return await _result_response(pool, job_id)
+            await while_connected(request.receive, _wait_for_end(pool, state.id, wait))
+        return await _result_response(pool, state.id)
     return await _job_response(pool, state)
 
 
@@ -107,8 +106,8 @@ async def stream_job(
     """The endpoint's usual chunks, with SSE ids that count from 0."""
     pool, state = await _find(request, job_id)
     return EventStream(
-        (await _load(pool, job_id)).stream(),
-        job_id=job_id,
+        (await _load(pool, state.id)).stream(),
+        job_id=state.id,
         keep_alive_seconds=front_end(request).keep_alive_seconds,
         after=last_event_id,
         with_ids=True,
@@ -119,9 +118,39 @@ async def stream_job(
 @router.post("/{job_id}/cancel")
 async def cancel_job(request: Request, job_id: str) -> Response:
     """Cancels the job unless it has ended, and returns it."""
-    pool, _ = await _find(request, job_id)
-    await pool.producer.cancel(job_id)
+    pool, state = await _find(request, job_id)
+    await pool.producer.cancel(state.id)
     return await _job_response(*await _find(request, job_id))
+
+
+@router.delete("/{job_id}")
+async def delete_job(request: Request, job_id: str) -> Response:
+    """Cancels the job unless it has ended, and forgets it with its prompt and its reply."""
+    pool, state = await _find(request, job_id)
+    await forget(front_end(request).pools, await _load(pool, state.id))
+    return json_response({"id": state.id, "object": "job", "deleted": True})
+
+
+async def page_response(
+    request: Request, tenants: Collection[str], status: Status | None, after: str | None, limit: int
+) -> Response:
+    if after is not None and pool_of(after) is None:
+        raise RequestError("'after' is not a job id.", param="after")
+    pools = front_end(request).pools
+    page = await read_page(
+        pools.store, pools.shards, tenants, status=status, after=after, limit=limit
+    )
+    found = filter(None, await asyncio.gather(*(pools.find(job_id, None) for job_id in page.ids)))
+    data = [_describe(pool, state) for pool, state in found if status in (None, state.status)]
+    return json_response(
+        {
+            "object": "list",
+            "data": data,
+            "first_id": page.ids[0] if page.ids else None,
+            "last_id": page.last_id,
+            "has_more": page.has_more,
+        }
+    )
 
 
 def _parse(body: dict[str, Any], longest_deadline: float) -> JobRequest:
@@ -148,7 +177,9 @@ async def _queue(request: Request, submission: Submission) -> Response:
 
 
 async def _find(request: Request, job_id: str) -> tuple[Pool, JobState]:
-    found = await front_end(request).pools.find(job_id, tenant_of(request))
+    prefix = next(filter(job_id.startswith, _REPLY_PREFIXES), None)
+    own_id = f"job_{job_id.removeprefix(prefix)}" if prefix else job_id
+    found = await front_end(request).pools.find(own_id, owner_of(request))
     if found is None:
         raise _not_found(job_id)
     return found
@@ -206,6 +237,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
         "object": "job",
         "url": state.url,
         "model": pool.model.card.name,
+        "tenant": state.tenant,
         "lane": state.lane,
         "status": state.status,
         **({"waiting_reason": reason} if reason else {}),
@@ -217,6 +249,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
             "finished_choices": state.finished_choices,
             "choices": state.choices,
         },
+        "metadata": msgspec.json.decode(state.metadata),
         "result": None,
         "error": error if state.error_code else None,
     }

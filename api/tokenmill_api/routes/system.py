@@ -39,7 +39,7 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    models = await asyncio.gather(*map(_describe, front_end(request).pools))
+    models = await asyncio.gather(*map(_describe, front_end(request).pools.served))
     return json_response({"object": "list", "data": models})
 
 

@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from tokenmill.broker.fleet import PoolState
 from tokenmill.broker.primaries import Memory
 from tokenmill.broker.store import Store, StoreUnavailable
+from tokenmill.jobs import Status
 from tokenmill.scaling import wanted_workers
 from tokenmill_api.http.context import front_end
 
@@ -90,6 +91,7 @@ class _Scrape(Collector):
         known = {model: state for model, state in self.states.items() if state}
         yield from _worker_gauges(known)
         yield from _lane_gauges(known)
+        yield from _counters(known)
 
 
 def _memory_gauges(memory: Mapping[str, Memory]) -> list[Metric]:
@@ -115,6 +117,23 @@ def _worker_gauges(states: Mapping[str, PoolState]) -> list[Metric]:
         live.add_metric([model], len(state.workers))
         wanted.add_metric([model], wanted_workers(state))
     return [live, wanted]
+
+
+def _counters(states: Mapping[str, PoolState]) -> list[Metric]:
+    """The store keeps these, so they start at zero and outlast every process."""
+    ended = CounterMetricFamily(
+        "tokenmill_jobs_ended", "Endings, on a worker or not.", labels=["model_name", "status"]
+    )
+    lost = CounterMetricFamily(
+        "tokenmill_workers_lost",
+        "Workers that died, hung or lost an engine.",
+        labels=["model_name"],
+    )
+    for model, state in states.items():
+        lost.add_metric([model], state.lost_workers)
+        for status in (status for status in Status if status.is_final):
+            ended.add_metric([model, status.value], state.endings[status])
+    return [ended, lost]
 
 
 def _lane_gauges(states: Mapping[str, PoolState]) -> Iterator[Metric]:

@@ -44,7 +44,7 @@ class Outboxes:
     def __init__(self, store: Store, pools: Iterable[str], tenants: Collection[str]) -> None:
         """`tenants` are those that have a webhook."""
         self._store = store
-        self._pools = list(pools)
+        self.pools = list(pools)
         self._tenants = tenants
 
     async def watch(self) -> set[str]:
@@ -68,7 +68,7 @@ class Outboxes:
     async def _run_everywhere(self, script: str, *arguments: object) -> dict[str, Any]:
         """A shard that is away keeps its events for later."""
         found = {LEDGER: await self._store.run(_script(script), LEDGER, *arguments)}
-        for pool in self._pools:
+        for pool in self.pools:
             for shard in await list_shards(self._store, pool):
                 with suppress(StoreUnavailable):
                     found[shard] = await self._store.run(_script(script), shard, *arguments)

@@ -28,6 +28,7 @@ from tokenmill.events import Event, Prefilled, Token
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.1
+_RARE = ("ending", "hands_back", "is_cut_short", "cause", "lacks", "is_partial", "cached_tokens")
 
 
 class Consumer:
@@ -142,7 +143,7 @@ class Consumer:
             bool(is_full),
             {job_id.decode() for job_id in unheard},
             Waiting(waiting[0], waiting[1] / 1000, waiting[2].decode()) if waiting else None,
-            Survey(survey[0], survey[1], [each.decode() for each in survey[2]]) if survey else None,
+            _read_survey(*survey) if survey else None,
         )
 
     async def read_log(self, job_id: str, *, with_logprobs: bool = True) -> list[Event]:
@@ -174,10 +175,13 @@ def _describe(write: Write) -> list[object]:
     if write.is_brief:
         return fields
     fields += (it is not None and str(it) for it in (write.needed_tokens, write.context_tokens))
-    if write.ending or write.hands_back or write.cause or write.is_partial:
-        names = ("ending", "hands_back", "is_cut_short", "cause", "lacks", "is_partial")
-        fields.append({name: it for name in names if (it := getattr(write, name)) is not None})
+    if write.ending or write.hands_back or write.cause or write.is_partial or write.cached_tokens:
+        fields.append({name: it for name in _RARE if (it := getattr(write, name)) is not None})
     return fields
+
+
+def _read_survey(jobs: int, workers: int, shards: list[bytes], is_dismissed: int) -> Survey:
+    return Survey(jobs, workers, [each.decode() for each in shards], bool(is_dismissed))
 
 
 def _read_claim(

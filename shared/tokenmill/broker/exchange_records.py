@@ -43,6 +43,8 @@ class Write(msgspec.Struct, array_like=True):
     """More events wait for the next write."""
     is_brief: bool = False
     """It only adds an entry for a stream that has had its first token. Not with `reconcile`."""
+    cached_tokens: int | None = None
+    """In the whole log after `events`, unless the store knows that. Never in a brief write."""
 
 
 class Room(msgspec.Struct):
@@ -104,6 +106,8 @@ class Survey(NamedTuple):
     workers: int
     shards: list[str]
     """The model's others, from its first."""
+    is_dismissed: bool = False
+    """An admin has asked this worker to leave."""
 
 
 @dataclass(frozen=True, slots=True)

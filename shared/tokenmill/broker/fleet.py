@@ -1,6 +1,7 @@
 """A pool as seen from outside: its workers and its backlog."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -88,6 +89,10 @@ class PoolState:
     unserved: list[Unserved] = field(default_factory=list)
     shards: dict[str, list[LaneState]] = field(default_factory=dict)
     """The lanes of each, of which `lanes` is the sum."""
+    endings: Counter[Status] = field(default_factory=Counter)
+    """All that there have been, wherever the jobs ended."""
+    lost_workers: int = 0
+    """All that have died or hung, or lost their engines."""
 
     @property
     def backlog(self) -> list[LaneState]:
@@ -97,11 +102,12 @@ class PoolState:
 
 async def read_pool(store: Store, pool: str) -> PoolState:
     """A model's shards together. Every worker is in all of them, so the first names the workers."""
-    reports, lanes, lines, others = await store.run("read_pool", pool, 0)
+    first = reports, _, _, others, counts = await store.run("read_pool", pool, 0)
     ids = [each.decode() for each in others]
     replies = await asyncio.gather(*(store.run("read_pool", shard, 1) for shard in ids))
-    shards, unserved = {}, list[Unserved]()
-    for shard, reply in zip([pool, *ids], [(reports, lanes, lines), *replies], strict=True):
+    shards, unserved, endings = {}, list[Unserved](), Counter[Status]()
+    for shard, reply in zip([pool, *ids], [first, *replies], strict=True):
+        endings.update({status: _count_of(status, reply[4]) for status in Status})
         its_lines = [msgspec.json.decode(line, type=Unserved) for line in reply[2]]
         shards[shard] = [_lane_state(its_lines, *lane) for lane in reply[1]]
         unserved += its_lines
@@ -111,7 +117,13 @@ async def read_pool(store: Store, pool: str) -> PoolState:
         [_add_lanes(each) for each in zip(*shards.values(), strict=True)],
         _add_lines(unserved),
         shards,
+        +endings,
+        _count_of("lost_workers", counts),
     )
+
+
+def _count_of(event: str, pairs: list[bytes]) -> int:
+    return int(dict(zip(pairs[::2], pairs[1::2], strict=True)).get(event.encode(), 0))
 
 
 def _lane_state(
@@ -141,6 +153,11 @@ def _add_lines(lines: list[Unserved]) -> list[Unserved]:
         first = added.get(name)
         added[name] = msgspec.structs.replace(first, jobs=first.jobs + line.jobs) if first else line
     return [added[name] for name in sorted(added)]
+
+
+async def dismiss_worker(store: Store, pool: str, worker_id: str) -> None:
+    """At its next heartbeat it leaves, as it would at SIGTERM. Release 1 does not."""
+    await store.run("dismiss_worker", pool, worker_id)
 
 
 async def read_status(store: Store, pool: str, job_id: str) -> Status | None:

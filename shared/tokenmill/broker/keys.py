@@ -67,8 +67,18 @@ class Kind(StrEnum):
     """A sorted set of the tenants that have a webhook, by when a process last said so."""
     OUTBOX = "outbox"
     """`:<tenant>`, a sorted set of `<version> <type> <id> <time>` events, by their next attempt."""
+    DISMISSED = "dismissed"
+    """`:<worker>`, a string that is there for a while once an admin has asked it to leave."""
+    ENDINGS = "endings"
+    """A stream of the endings that no worker wrote, until a front end logs them."""
+    COUNTS = "counts"
+    """A hash: the endings of each status, and the `lost_workers`, that there have ever been."""
+    USAGE = "usage"
+    """`:<tenant>`, a hash of `<day> <figure>`. In the ledger, of `<day> <figure> <pool>`."""
+    USERS = "users"
+    """A sorted set of the tenants that have usage."""
 
-    # The ledger has UNFINISHED, HOOKED, OUTBOX, and these.
+    # The ledger has UNFINISHED, HOOKED, OUTBOX, USAGE, USERS, and these.
     RECORD = "record"
     """`:<file or batch>`, a hash."""
     INDEX = "index"
@@ -81,6 +91,10 @@ class Kind(StrEnum):
     """`:<chore>`, a sorted set of that chore's subjects, by the time at which they are due."""
     LEASES = "leases"
     """`:<chore>`, a hash: the lease on each subject that is being worked on."""
+    ROSTER = "roster"
+    """A hash of the keys and models that an admin has added or removed."""
+    OFFERS = "offers"
+    """A hash: for each pool, its model's name and when a front end last served it."""
 
     # Stored conversations share this one.
     HOLDS = "holds"

@@ -8,6 +8,7 @@ from typing import Self
 
 import msgspec
 
+from tokenmill.broker.endings import log_ending
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.log import LogReader, events_in
 from tokenmill.broker.shards import by_shard, shard_of
@@ -70,6 +71,8 @@ class JobState(msgspec.Struct, frozen=True, kw_only=True):
     error_code: str = ""
     error_message: str = ""
     affinity: str = ""
+    metadata: str = "{}"
+    """As JSON."""
 
 
 _STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]
@@ -206,7 +209,9 @@ class Producer:
         more, shard = True, shard or self.pool
         while more:
             reap = int(self._store.is_settled(shard))
-            more, keys = await self._store.run("sweep", shard, _SWEEP_LIMIT, reap)
+            more, keys, endings = await self._store.run("sweep", shard, _SWEEP_LIMIT, reap)
+            for ending in endings:
+                log_ending(ending)
             await asyncio.gather(*(self._store.run_on("forget_key", key, job) for job, key in keys))
 
     def _arguments(self, job: Job, terms: Terms) -> tuple[bytes, bytes, bytes]:

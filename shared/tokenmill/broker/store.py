@@ -90,6 +90,9 @@ class Store:
                     await self._reconnect()
                 raise
 
+    async def read_hash(self, key: str) -> dict[str, bytes]:
+        return {name.decode(): it for name, it in (await self.command("HGETALL", key)).items()}
+
     async def _execute(self, *words: Any, **options: Any) -> Any:
         await self._may_send.wait()
         self._in_flight += 1

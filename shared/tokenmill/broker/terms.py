@@ -1,7 +1,7 @@
 """What the queue is told about a new job."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -53,6 +53,8 @@ class Terms:
     """A stream is about to listen. One that comes later says so itself."""
     prefixes: Sequence[Prefix] = ()
     """By which it is sent to a worker that has its prompt's start cached."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """The client's own labels."""
 
 
 def describe(job: Job, terms: Terms, exact_fingerprint: str) -> bytes:
@@ -83,6 +85,7 @@ def _needs(job: Job) -> dict[str, object]:
         "version": job.version,
         "context_tokens": context_needed(job),
         "choices": job.num_choices,
+        "prompt_tokens": sum(map(len, job.prompts)),
         "least_tokens": footprint.least_tokens,
         "needed_tokens": footprint.least_tokens,
         "most_tokens": footprint.most_tokens,
@@ -101,6 +104,8 @@ def _keeping(terms: Terms) -> dict[str, object]:
     }
     if not terms.is_streamed:
         fields["unheard"] = 1
+    if terms.metadata:
+        fields["metadata"] = msgspec.json.encode(terms.metadata).decode()
     if terms.ended_record:
         fields["ended_record"] = msgspec.json.encode(terms.ended_record).decode()
     if isinstance(announced := terms.announced_as, Announcement):

@@ -50,6 +50,7 @@ class Exchanger:
         self.heartbeat_seconds = min(lease_seconds / 4, _LONGEST_HEARTBEAT_SECONDS)
         self.held_jobs = HeldJobs(consumer, engine_loop, observer, self._on_change)
         self.departure = Departure(finish_seconds)
+        self.is_dismissed = False
         self._engine_loop = engine_loop
         self._report = report
         self._observer = observer
@@ -188,6 +189,10 @@ class Exchanger:
 
     def _on_heartbeat(self, survey: Survey) -> None:
         self._order.num_workers = survey.workers
+        if survey.is_dismissed and not self.is_dismissed:
+            logger.info("an admin has asked this worker to leave")
+            self.is_dismissed = True
+            self.leave()
         for name in survey.shards:
             if name not in self._shards and not self.departure.is_asked_for:
                 shard = self._add_shard(self._first.consumer.in_shard(name))

@@ -50,6 +50,7 @@ class JobLease:
     generated_tokens: int = 0
     finished_choices: int = 0
     cached_tokens: int = 0
+    """Of the prompt that was read last."""
     is_cut_short: bool = False
     """A choice has run into its length limit."""
     weights: str = field(default="", init=False)
@@ -82,6 +83,8 @@ class JobLease:
     retraces_until: int = field(default=0, init=False)
     """Up to this length of its log, the job may be repeating what its last worker did not log."""
     _logged_counts: tuple[int, int] = field(default=(0, 0), init=False)  # tokens and finishes
+    _cached_sum: int = field(default=0, init=False)
+    _unconfirmed_sums: dict[int, int] = field(default_factory=dict, init=False)  # by log length
     _named_weights: str = field(default="", init=False)
     _output_lengths: dict[int, int] = field(default_factory=dict, init=False)  # of open choices
     _first_context: int = field(default=0, init=False)
@@ -99,6 +102,8 @@ class JobLease:
             self._count(event)
         self.logged = len(log)
         self._logged_counts = (self.generated_tokens, self.finished_choices)
+        # A worker of release 1 has not told the store.
+        self._unconfirmed_sums = {self.logged: self._cached_sum} if self._cached_sum else {}
 
     def record(self, event: Event) -> None:
         if self.withheld or (type(event) is Token and self._is_cut_off_by(event)):
@@ -120,6 +125,9 @@ class JobLease:
             context_tokens=self.context_tokens,
             is_partial=len(events) < len(self.unconfirmed),
         )
+        for length, cached_sum in self._unconfirmed_sums.items():
+            if length <= self.logged + len(events):
+                write.cached_tokens = cached_sum
         if events and self.mark is not None:
             write.mark = mark_after(self.mark, map(str.encode, events)).decode()
         if write.is_partial:
@@ -147,6 +155,9 @@ class JobLease:
         self.logged += len(write.events)
         del self.unconfirmed[: len(write.events)]
         self.unconfirmed_bytes -= self.cost_of(write.events)
+        if write.cached_tokens:
+            sums = self._unconfirmed_sums.items()
+            self._unconfirmed_sums = {length: it for length, it in sums if it > write.cached_tokens}
         if write.mark:
             self.mark = write.mark.encode()
         counts = (write.generated_tokens, write.finished_choices)
@@ -213,6 +224,14 @@ class JobLease:
             self.finished_choices += 1
             self.is_cut_short |= event.reason == "length"
             self._output_lengths.pop(event.choice, None)
+            self._count_cached(event.cached_tokens)
         elif isinstance(event, Prefilled):
             self.cached_tokens = event.cached_tokens
             self._named_weights = event.weights or self._named_weights
+            self._count_cached(event.cached_tokens)
+
+    def _count_cached(self, tokens: int) -> None:
+        """For the event that is about to join the unconfirmed ones."""
+        if tokens:
+            self._cached_sum += tokens
+            self._unconfirmed_sums[self.logged + len(self.unconfirmed) + 1] = self._cached_sum

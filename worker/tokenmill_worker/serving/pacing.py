@@ -58,6 +58,6 @@ def bounded_writes(leases: Iterable[JobLease], *, may_be_brief: bool) -> list[Wr
     for lease in sorted(writes, key=lambda lease: lease.unconfirmed_bytes):
         write = writes[lease] = lease.to_write(min(room, _WRITE_BYTES))
         is_plain = lease.has_progressed and urgency_of(lease) is Urgency.WINDOW
-        write.is_brief = may_be_brief and is_plain and bool(write.mark)
+        write.is_brief = may_be_brief and is_plain and bool(write.mark) and not write.cached_tokens
         room -= lease.cost_of(write.events)
     return list(filter(None, writes.values()))

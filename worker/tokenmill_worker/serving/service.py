@@ -57,7 +57,7 @@ class WorkerService:
         self.was_told_to_stop = False
 
     def run(self) -> None:
-        """Serves until SIGTERM or SIGINT, or a remote engine's loss. Call it on the main thread.
+        """Serves until a signal, a dismissal or a remote engine's loss. Call it on the main thread.
 
         If the engine breaks or hangs, the process exits without handing its jobs back. The leases
         then run out, which is what counts an attempt against a job that kills its workers. A sick
@@ -110,6 +110,7 @@ class WorkerService:
             )
             others = [tasks.create_task(duty) for duty in duties]
             await exchanger.run()
+            self.was_told_to_stop |= exchanger.is_dismissed
             for task in others:
                 task.cancel()
         if exchanger.sickness:

@@ -6,6 +6,7 @@
 -- include pool
 -- include records
 -- include outbox
+-- include usage
 
 local ENDINGS = {completed = true, failed = true, expired = true, cancelled = true}
 
@@ -20,6 +21,7 @@ redis.call('HINCRBY', key('record', id), 'step', 1)
 if ARGV[3] ~= '' then redis.call('SET', key('checkpoint', id), ARGV[3]) end
 if change.has_spilled then redis.call('DEL', key('results', id)) end
 if ARGV[4] ~= '' then redis.call('APPEND', key('results', id), ARGV[4]) end
+for pool, figures in pairs(change.usage or {}) do count_usage(tenant, figures, pool) end
 
 local has_ended = ENDINGS[change.status or '']
 if has_ended or change.status and status ~= 'cancelling' then

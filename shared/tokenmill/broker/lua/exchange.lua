@@ -36,11 +36,12 @@ local function state_room(is_full, left_out, reserved)
 end
 
 -- The shard as a whole: its running interactive jobs, its workers, and the shards that it lists.
+-- Last, whether an admin has asked this worker to leave.
 local function survey()
   local running = redis.call('XLEN', key('queue', LANES[1]))
     - redis.call('ZCARD', key('waiting', LANES[1]))
   return {running, redis.call('ZCARD', key('heartbeats')),
-    redis.call('ZRANGE', key('shards'), 0, -1)}
+    redis.call('ZRANGE', key('shards'), 0, -1), redis.call('EXISTS', key('dismissed', worker))}
 end
 
 local is_new = redis.call('ZADD', key('heartbeats'), now_ms + request.lease_ms, worker) == 1
@@ -52,7 +53,7 @@ if request.draining then redis.call('ZREM', key('room'), worker) end
 local gone, unheard, held_entries = apply_writes(request)
 
 if request.leaving then
-  remove_worker(worker, request.lost and recover or hand_back)
+  if request.lost then lose_worker(worker) else remove_worker(worker, hand_back) end
   return {gone, {}, 0, 1, 0, {}, {}, {}}
 end
 if reconcile then

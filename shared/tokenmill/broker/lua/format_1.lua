@@ -11,6 +11,14 @@ function format_1.context_tokens(job)
   return read_job(job.id, 'least_tokens').least_tokens - 128
 end
 
+function format_1.prompt_tokens(job)
+  local count = 0
+  for _, prompt in ipairs(cjson.decode(read_job(job.id, 'record').record).prompts) do
+    count = count + #prompt
+  end
+  return count
+end
+
 function format_1.abilities(report)
   return {features = {}, max_model_len = report.kv_cache_tokens}
 end

@@ -2,6 +2,7 @@
 -- include outbox
 -- include queues
 -- include news
+-- include accounting
 
 -- Adds the entry whose last event is number `last`. Returns how many connections listen.
 local function publish(id, last, entry)
@@ -48,13 +49,17 @@ local function tell_faulty_workers(job)
   end
 end
 
--- The only ending: it revokes the lease, appends the last event, leaves the queue and writes the
--- webhook's event.
-local function end_job(id, status, code, message, is_cut_short)
+-- The only ending: it revokes the lease, appends the last event, leaves the queue, counts the
+-- usage and writes the webhook's event. `write` is the worker's, if the ending is its own.
+local function end_job(id, status, code, message, write)
   redis.call('ZREM', key('deadlines'), id)
   local job = read_job(id, 'status', 'affinity', 'lane', 'tenant', 'entry', 'length', 'mark',
-    'retention_ms', 'announced_as', 'announcement', 'worker', 'ended_record', 'idempotency_key')
+    'retention_ms', 'announced_as', 'announcement', 'worker', 'ended_record', 'idempotency_key',
+    'created_ms', 'prompt_tokens', 'cached_tokens', 'generated_tokens')
   if job.status ~= 'queued' and job.status ~= 'in_progress' then return end
+  -- The job ends even if its record or its log is beyond use.
+  pcall(count_ending, job, status)
+  if not write then pcall(note_ending, job, status, code) end
   if job.status == 'queued' then leave_line(job) end
   redis.call('XACK', key('queue', job.lane), GROUP, job.entry)
   redis.call('XDEL', key('queue', job.lane), job.entry)
@@ -63,8 +68,7 @@ local function end_job(id, status, code, message, is_cut_short)
   if job.ended_record then redis.call('HSET', key('job', id), 'record', job.ended_record) end
   if status == 'completed' then tell_faulty_workers(job) end
   if status == 'cancelled' or status == 'expired' then tell_worker(job) end
-  if job.announced_as then announce_ending(job, status, is_cut_short) end
-  -- The job ends even if its log is beyond use.
+  if job.announced_as then announce_ending(job, status, write and write.is_cut_short) end
   pcall(append, job, cjson.encode({'e', status, code, message, now_ms}))
   redis.call('HSET', key('job', id), 'status', status, 'ended_ms', now_ms, 'error_code', code,
     'error_message', message, 'length', job.length, 'mark', job.mark)
@@ -124,10 +128,15 @@ local function recover(id)
     .. 'fault in this job before it got a token. On the last, it was the only such job.')
 end
 
+local function lose_worker(worker)
+  count('lost_workers')
+  remove_worker(worker, recover)
+end
+
 local function reap_silent_workers()
   for _, worker in ipairs(redis.call('ZRANGE', key('heartbeats'), 0, now_ms, 'BYSCORE',
       'LIMIT', 0, 8)) do
-    remove_worker(worker, recover)
+    lose_worker(worker)
   end
 end
 

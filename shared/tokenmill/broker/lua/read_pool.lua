@@ -2,7 +2,7 @@
 -- ARGV: '1' to leave the workers out.
 -- Returns: the live workers' reports; for each lane its name, its unfinished jobs, its waiting
 -- jobs, the longest wait in milliseconds, and the longest at the head of a line that is served;
--- the lines that are not; and the shards that this one lists.
+-- the lines that are not; the shards that this one lists; and the pool's counts.
 -- include pool
 -- include format_1
 -- include matching
@@ -29,4 +29,5 @@ for i, lane in ipairs(LANES) do
     redis.call('ZCARD', key('waiting', lane)), now_ms - since,
     now_ms - (#unserved > 0 and served_since(lane) or since)}
 end
-return {workers, lanes, unserved, redis.call('ZRANGE', key('shards'), 0, -1)}
+return {workers, lanes, unserved, redis.call('ZRANGE', key('shards'), 0, -1),
+  redis.call('HGETALL', key('counts'))}

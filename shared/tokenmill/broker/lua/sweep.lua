@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Does what falls due with time, so that it happens with no worker running too.
 -- ARGV: the most jobs to handle of each kind, and '1' to reap silent workers.
--- Returns: whether more is due, then the job and the idempotency key of each job it forgot.
+-- Returns: whether more is due, the job and the idempotency key of each job it forgot, and the
+-- endings to log.
 -- include pool
 -- include lifecycle
 -- include unserved
@@ -25,4 +26,5 @@ for _, entry in ipairs(due) do
     if idempotency_key ~= '' then keys[#keys + 1] = {id, idempotency_key} end
   end
 end
-return {math.max(expired, failed, #due) == limit and 1 or 0, keys}
+local endings = take_endings(limit)
+return {math.max(expired, failed, #due, #endings) == limit and 1 or 0, keys, endings}

@@ -119,10 +119,13 @@ local function apply(request, write, events)
   local has_news = is_new or job.progressed == '1' and write.length_after == job.length
     and job.counted_tokens ~= write.generated_tokens
   if has_news then save_progress(job, write, request.profile) end
+  if write.cached_tokens and write.length_after - job.length >= 0 then
+    redis.call('HSET', key('job', id), 'cached_tokens', write.cached_tokens)
+  end
   if has_news or ending then
     count_tokens(job, math.max(write.generated_tokens, job.generated_tokens), ending)
   end
-  if ending then return end_job(id, ending[1], ending[2], ending[3], write.is_cut_short) end
+  if ending then return end_job(id, ending[1], ending[2], ending[3], write) end
   if write.hands_back then
     note_cause(write, request.worker)
     return hand_back(id)

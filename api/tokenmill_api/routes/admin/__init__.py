@@ -1,0 +1,1 @@
+"""/v1/admin: what only an admin key may do. Jobs and usage are here too, for every tenant."""
