@@ -100,8 +100,8 @@ tests:
       - {series: 'tokenmill_http_requests_total{method="GET", status="200"}', values: 0+9000x30}
       - {series: 'tokenmill_http_requests_total{method="POST", status="400"}', values: 0+100x30}
       - {series: 'tokenmill_http_requests_total{method="POST", status="503"}', values: 0x10 0+20x20}
-      - {series: 'tokenmill_job_endings_total{status="cancelled"}', values: 0+100x30}
-      - {series: 'tokenmill_job_endings_total{status="failed"}', values: 0x10 0+20x20}
+      - {series: 'tokenmill_jobs_ended_total{status="cancelled"}', values: 0+100x30}
+      - {series: 'tokenmill_jobs_ended_total{status="failed"}', values: 0x10 0+20x20}
     alert_rule_test:
       - {eval_time: 10m, alertname: TokenmillServerErrors}
       - {eval_time: 10m, alertname: TokenmillJobsFailing}
@@ -114,20 +114,21 @@ tests:
         alertname: TokenmillJobsFailing
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: Over 5% of running jobs fail or expire.}
+            exp_annotations: {summary: Over 5% of jobs fail or expire.}
 
   - name: one lost worker is routine, and a run of them is not
     interval: 1m
     input_series:
-      - {series: 'tokenmill_failovers_total{instance="a"}', values: 0 32x29 32+4x30}
+      - {series: 'tokenmill_workers_lost_total{model_name="m", instance="a"}', values: 0 1x29 1+1x30}
+      - {series: 'tokenmill_workers_lost_total{model_name="m", instance="b"}', values: 0 1x29 1+1x30}
     alert_rule_test:
       - {eval_time: 9m, alertname: TokenmillWorkersDying}
       - {eval_time: 17m, alertname: TokenmillWorkersDying}
       - eval_time: 50m
         alertname: TokenmillWorkersDying
         exp_alerts:
-          - exp_labels: {severity: warning}
-            exp_annotations: {summary: Jobs keep being taken over from lost workers.}
+          - exp_labels: {severity: warning, model_name: m}
+            exp_annotations: {summary: Workers of m keep being lost.}
 
   - name: a worker in trouble is named
     interval: 1m
