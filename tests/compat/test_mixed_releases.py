@@ -46,11 +46,14 @@ def test_new_workers_of_unequal_kinds_serve_a_front_end_of_the_release(fleet, re
 
 
 def test_a_worker_of_the_release_runs_a_new_front_ends_job_or_leaves_it_alone(fleet, release):
-    fleet.start_api(**PLUGINS)
+    fleet.start_api(**PLUGINS, admin_keys=["root"])
     dry, plain = fleet.submit(DRY), fleet.submit(PLAIN)
     old = release.start_worker()
     by_the_release = choices(fleet, plain)
     assert (fleet.job(dry)["status"], fleet.job(dry)["attempts"]) == ("queued", 0)
+    admin, worker_id = {"x-api-key": "root"}, fleet.job(plain)["worker"]
+    refusal = fleet.http.post(f"/v1/admin/workers/{worker_id}/drain", headers=admin)
+    assert refusal.json()["error"]["code"] == "worker_too_old"
 
     old.terminate()
     old.wait()

@@ -20,7 +20,7 @@ from harness import MODEL
 from harness.cluster import Cluster
 from harness.fleet import Fleet
 from harness.waiting import wait_for
-from tests.fleet.chaos_clients import make_requests, weights_named_in
+from tests.fleet.chaos_clients import make_requests, steady, usage_in, weights_named_in
 from tests.fleet.chaos_faults import FAULTS, PLUGINS, Saboteur, keys_of
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.catalog import open_model
@@ -44,10 +44,14 @@ class Outcome:
     """The requests that failed, or whose reply is not that of a calm worker with its weights."""
     logs: int
     logs_without_one_ending: int
+    usage: Counter
+    """As the fleet has counted it."""
+    usage_in_replies: Counter
 
     @property
     def is_clean(self):
-        return self.logs == self.jobs and not (self.differing or self.logs_without_one_ending)
+        is_counted = self.logs == self.jobs and self.usage == self.usage_in_replies
+        return is_counted and not (self.differing or self.logs_without_one_ending)
 
 
 def run_chaos(folder, card, *, jobs, faults, seed, scripted, shards=1):
@@ -72,7 +76,11 @@ def run_chaos(folder, card, *, jobs, faults, seed, scripted, shards=1):
             saboteur.strike(fault)
             saboteur.wait_until_whole()
         replies = [_reply_of(future) for future in futures]
-        found = _audit(fleet, stores)
+        found = _audit(fleet, stores) | {"usage": _read_usage(saboteur.apis[0])}
+
+    answered = (reply for reply in replies if not isinstance(reply, Exception))
+    found["usage_in_replies"] = sum(map(usage_in, answered), Counter())
+    replies = steady(replies)
 
     names = [weights_named_in(reply) for reply in replies]
     expected = {}
@@ -81,7 +89,7 @@ def run_chaos(folder, card, *, jobs, faults, seed, scripted, shards=1):
         for weights in range(saboteur.weights + 1):
             worker, name = fleet.start_worker(weights=weights, **PLUGINS), fleet.name_of(weights)
             share = [request for request in requests if names[request.number] == {name}]
-            calm = pool.map(lambda request: (request.number, request.fetch(apis)), share)
+            calm = pool.map(lambda request: (request.number, steady(request.fetch(apis))), share)
             expected.update(calm)
             worker.terminate()
             worker.wait()
@@ -112,6 +120,12 @@ def _wait_for_generation(stores, futures):
         ),
         "a job to generate",
     )
+
+
+def _read_usage(api):
+    rows = wait_for(lambda: api.http.get("/v1/usage").json().get("data"), "the usage")
+    names = "requests", "prompt_tokens", "cached_tokens", "output_tokens"
+    return Counter({name: sum(row[name] for row in rows) for name in names})
 
 
 def _audit(fleet, stores):

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 import httpx
@@ -37,14 +38,12 @@ class ChaosRequest:
     """stream, block or poll."""
 
     def fetch(self, apis):
-        """The reply, less what is volatile. `apis` is read anew at each try."""
+        """The reply. `apis` is read anew at each try."""
         seen = {"job_id": None, "events": []}
         deadline = time.monotonic() + _GIVE_UP_SECONDS
         for attempt in itertools.count(self.number):
             try:
-                return _steady(
-                    getattr(self, f"_{self.manner}")(apis[attempt % len(apis)].http, seen)
-                )
+                return getattr(self, f"_{self.manner}")(apis[attempt % len(apis)].http, seen)
             except httpx.HTTPStatusError as error:
                 if error.response.status_code != 503:
                     raise
@@ -76,6 +75,8 @@ class ChaosRequest:
             opened = http.stream("GET", f"/v1/jobs/{seen['job_id']}/events", headers=resume)
         else:
             body = self.body | {"stream": True}
+            if self.url != "/v1/responses":
+                body["stream_options"] = {"include_usage": True}
             opened = http.stream("POST", self.url, json=body, headers=self._key)
         with opened as response:
             seen["job_id"] = response.raise_for_status().headers["x-job-id"]
@@ -102,6 +103,20 @@ def weights_named_in(reply):
     if not isinstance(reply, dict):
         return set()
     return {reply.get("system_fingerprint"), *weights_named_in(reply.get("response"))} - {None}
+
+
+def usage_in(reply):
+    """What a reply says that it used, by the names of /v1/usage."""
+    parts = reply if isinstance(reply, list) else [reply]
+    found = (part.get("response", part).get("usage") for part in parts if isinstance(part, dict))
+    [usage] = filter(None, found)
+    prompt, output = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    return Counter(
+        requests=1,
+        prompt_tokens=usage[f"{prompt}_tokens"],
+        cached_tokens=usage[f"{prompt}_tokens_details"]["cached_tokens"],
+        output_tokens=usage[f"{output}_tokens"],
+    )
 
 
 def _chat(prompt, length, **fields):
@@ -148,7 +163,8 @@ def _choice_of(event):
     return choices[0]["index"] if choices else -1
 
 
-def _steady(value):
+def steady(value):
+    """A reply, less what is volatile."""
     if isinstance(value, dict):
-        return {key: _steady(each) for key, each in value.items() if key not in _VOLATILE}
-    return [_steady(each) for each in value] if isinstance(value, list) else value
+        return {key: steady(each) for key, each in value.items() if key not in _VOLATILE}
+    return [steady(each) for each in value] if isinstance(value, list) else value

@@ -33,6 +33,9 @@ def check_exact(fleet, client, batch):
     assert batch.request_counts.to_dict() == {"total": 400, "completed": 400, "failed": 0}
     # A token for each digit, and EOS.
     assert batch.usage.output_tokens == sum(len(answer) + 1 for _, answer in ANSWERS)
+    usage = client.get("/usage", cast_to=object)["data"]
+    counted = [sum(each[name] for each in usage) for name in ("requests", "output_tokens")]
+    assert counted == [400, batch.usage.output_tokens]
     wait_for_empty(lambda: job_keys(fleet), "the rows' jobs to be removed")
 
 
@@ -100,6 +103,21 @@ def test_rqs_own_store_is_lost_and_the_rows_wait_for_a_first_worker(fleet, tmp_p
         assert rq_store.client.exists("rq:queues")
 
 
+def test_rows_wait_for_chores_that_have_their_model(fleet):
+    second = f"second={fleet.card.folder}"
+    outdated = start_chores(fleet, wait=False)
+    fleet.start_worker(wait=False, model=second)
+    client = fleet.start_api(model=[fleet.model, second]).client()
+    rows = [row("a", model="second"), row("typo", model="secnod"), row("b", model="second")]
+    batch = start_batch(client, rows)
+    batch = wait_for_batch(client, batch, lambda batch: batch.request_counts.failed)
+    assert (batch.status, batch.request_counts.failed) == ("in_progress", 1)
+    assert "rows for second wait for a chores process" in outdated.log
+
+    start_chores(fleet, wait=False, model=[fleet.model, second])
+    assert answers(client, wait_for_batch(client, batch)) == [("a", "a"), ("b", "b")]
+
+
 def test_a_full_store_still_has_its_ended_rows_taken_out(fleet):
     start_chores(fleet, wait=False, batch_window=64)
     client = fleet.start_api().client()
@@ -134,7 +152,8 @@ def test_everything_expires_back_to_the_baseline(fleet):
     kinds = (Kind.WORKERS, Kind.HEARTBEATS, Kind.ROOM)
     wait_for_empty(lambda: {pool_key(fleet.pool, k) for k in kinds} - keys_of(fleet), "its keys")
     wait_for_empty(lambda: fleet.store.client.keys("rq:*clean*"), "rq to have cleaned up")
-    baseline = keys_of(fleet)
+    accounts = ledger_key(Kind.USERS), ledger_key(Kind.USAGE, "default")
+    baseline = {*keys_of(fleet), *accounts, pool_key(fleet.pool, Kind.COUNTS)}
 
     expiry = {"anchor": "created_at", "seconds": 1}
     keyed = {"extra_headers": {"Idempotency-Key": "a"}}

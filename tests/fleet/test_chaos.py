@@ -8,6 +8,7 @@ from tests.fleet.chaos_faults import FAULTS
 def test_a_short_chaos_run_on_the_real_model_changes_no_reply(tmp_path, card):
     outcome = run_chaos(tmp_path, card, jobs=28, faults=len(FAULTS), seed=1, scripted=False)
     assert outcome.is_clean, outcome
+    assert outcome.usage["cached_tokens"], outcome
     assert outcome.failovers and outcome.faulted and outcome.weights == 2, outcome
 
 

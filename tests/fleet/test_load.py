@@ -227,6 +227,8 @@ def test_after_retention_the_store_is_back_at_its_baseline(fleet):
             fleet.finish(job["id"])
     assert set(store.keys()) - baseline
 
+    accounts = [(Kind.COUNTS,), (Kind.USERS,), (Kind.USAGE, "default")]
+    baseline |= {pool_key(fleet.pool, *parts) for parts in accounts}
     wait_for_equal(contents, baseline, "the baseline")
     for queue in store.keys("*:queue:*"):
         assert (store.xlen(queue), store.xpending(queue, "workers")["pending"]) == (0, 0)

@@ -56,6 +56,7 @@ OLD_NAMES = {
     "observe": "telemetry.observe",
     "openapi": "http.openapi",
     "pools": "jobs.pools",
+    "pools:logger": "jobs.pool:logger",
     "prompts": "prompting.prompts",
     "quotas": "jobs.quotas",
     "replies": "jobs.replies",

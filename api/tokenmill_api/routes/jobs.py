@@ -93,8 +93,8 @@ async def get_job(
     if wait and not state.status.is_final:
         with suppress(HungUp):
             await while_connected(request.receive, _wait_for_end(pool, state.id, wait))
-        return await _result_response(pool, state.id)
-    return await _job_response(pool, state)
+        return await _result_response(request, pool, state.id)
+    return await _job_response(request, pool, state)
 
 
 @router.get("/{job_id}/events")
@@ -120,7 +120,7 @@ async def cancel_job(request: Request, job_id: str) -> Response:
     """Cancels the job unless it has ended, and returns it."""
     pool, state = await _find(request, job_id)
     await pool.producer.cancel(state.id)
-    return await _job_response(*await _find(request, job_id))
+    return await _job_response(request, *await _find(request, job_id))
 
 
 @router.delete("/{job_id}")
@@ -141,7 +141,9 @@ async def page_response(
         pools.store, pools.shards, tenants, status=status, after=after, limit=limit
     )
     found = filter(None, await asyncio.gather(*(pools.find(job_id, None) for job_id in page.ids)))
-    data = [_describe(pool, state) for pool, state in found if status in (None, state.status)]
+    data = [
+        _describe(request, pool, state) for pool, state in found if status in (None, state.status)
+    ]
     return json_response(
         {
             "object": "list",
@@ -173,7 +175,7 @@ async def _queue(request: Request, submission: Submission) -> Response:
     _, reply = await submit(request, submission)
     job_id = reply.job.id
     with nullcontext() if submission.idempotency_key else reply.pool.abandoning_in_outage(job_id):
-        return await _job_response(*await _find(request, job_id), status=202)
+        return await _job_response(request, *await _find(request, job_id), status=202)
 
 
 async def _find(request: Request, job_id: str) -> tuple[Pool, JobState]:
@@ -203,25 +205,31 @@ async def _wait_for_end(pool: Pool, job_id: str, seconds: float) -> None:
             await pool.wait_for_end(job_id)
 
 
-async def _job_response(pool: Pool, state: JobState, status: int = 200) -> Response:
+async def _job_response(
+    request: Request, pool: Pool, state: JobState, status: int = 200
+) -> Response:
     if state.status is Status.COMPLETED:
-        return await _result_response(pool, state.id, status)
-    return json_response(_describe(pool, state), status=status, headers={"x-job-id": state.id})
+        return await _result_response(request, pool, state.id, status)
+    return json_response(
+        _describe(request, pool, state), status=status, headers={"x-job-id": state.id}
+    )
 
 
-async def _result_response(pool: Pool, job_id: str, status: int = 200) -> Response:
+async def _result_response(
+    request: Request, pool: Pool, job_id: str, status: int = 200
+) -> Response:
     """For a job that is known to be the tenant's, and has probably completed."""
     state, ended = await pool.producer.result(job_id)
     if state is None:
         raise _not_found(job_id)
-    job = _describe(pool, state)
+    job = _describe(request, pool, state)
     if ended:
         reply = Reply(pool, state.url, ended.job, ended.view, log=ended.events)
         job["result"] = await reply.body_so_far(state.status)
     return json_response(job, status=status, headers={"x-job-id": job_id})
 
 
-def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
+def _describe(request: Request, pool: Pool, state: JobState) -> dict[str, Any]:
     times = {
         "created_at": state.created_ms,
         "started_at": state.started_ms,
@@ -237,7 +245,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
         "object": "job",
         "url": state.url,
         "model": pool.model.card.name,
-        "tenant": state.tenant,
+        **({"tenant": state.tenant} if owner_of(request) is None else {}),
         "lane": state.lane,
         "status": state.status,
         **({"waiting_reason": reason} if reason else {}),
@@ -249,7 +257,7 @@ def _describe(pool: Pool, state: JobState) -> dict[str, Any]:
             "finished_choices": state.finished_choices,
             "choices": state.choices,
         },
-        "metadata": msgspec.json.decode(state.metadata),
+        **({"metadata": msgspec.json.decode(state.metadata)} if state.metadata else {}),
         "result": None,
         "error": error if state.error_code else None,
     }

@@ -71,8 +71,8 @@ class JobState(msgspec.Struct, frozen=True, kw_only=True):
     error_code: str = ""
     error_message: str = ""
     affinity: str = ""
-    metadata: str = "{}"
-    """As JSON."""
+    metadata: str = ""
+    """As JSON, if it has any."""
 
 
 _STATE_FIELDS = [name for name in JobState.__struct_fields__ if name != "id"]

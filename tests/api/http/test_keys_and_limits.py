@@ -3,6 +3,7 @@
 import pytest
 
 from harness import MODEL
+from tokenmill.broker.roster import Roster
 from tokenmill.errors import StartupError
 from tokenmill_api.http.auth import Keys
 from tokenmill_api.jobs.quotas import Quotas
@@ -39,6 +40,19 @@ def test_a_bad_entry_is_refused_without_showing_it(entries):
 def test_a_bad_limit_is_refused(entry):
     with pytest.raises(StartupError, match="--tenant-max-queued-jobs"):
         Quotas([entry], [], {"red"})
+
+
+def test_until_the_roster_is_read_only_the_given_keys_get_in():
+    keys = Keys([], ["root"], awaits_roster=True)
+    assert (keys.tenant_for(b""), keys.tenant_for(b"Bearer root")) == (None, "default")
+    keys.follow(Roster())
+    assert keys.caller_in({}) == ("default", False)
+
+
+@pytest.mark.parametrize(("key", "cause"), [("k1", "a tenant's"), ("a b", "ASCII"), ("", "ASCII")])
+def test_a_bad_admin_key_is_refused(key, cause):
+    with pytest.raises(StartupError, match=f"admin key 2 is .*{cause}"):
+        Keys(KEYS, ["root", key])
 
 
 def test_listening_beyond_loopback_needs_keys_or_a_flag(fleet):

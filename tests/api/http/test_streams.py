@@ -119,5 +119,6 @@ def test_a_stopping_front_end_answers_the_rest_and_leaves_no_job_without_a_clien
     for name, status in (("plain", "cancelled"), ("keyed", "queued")):
         job = staying.http.get(f"/v1/jobs/{answers[name].headers['x-job-id']}")
         assert job.json()["status"] == status
-    assert re.fullmatch(".*listening.*\n.*breaking off 6 open requests\n", stopping.log)
+    lines = r".*listening.*\n.*breaking off 6 open requests\n(.* 503 \(front_end_stopping\).*\n)+"
+    assert re.fullmatch(lines, stopping.log)
     assert len(list(idle.folder.glob("data/files/bodies/*"))) == 1

@@ -9,6 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from harness import MODEL
 from harness.fleet import Fleet
+from harness.waiting import wait_for
 from tests.api.batches.rig import (
     CHAT,
     COMPLETIONS,
@@ -31,6 +32,8 @@ ROUTES = sorted(
 )
 # Written out, so that opening a route takes a change here as well.
 OPEN = {"/", "/health", "/ready", "/version", "/metrics", "/docs", "/redoc", "/openapi.json"}
+ADMIN_ROUTES = [route for route in ROUTES if route[1].startswith("/v1/admin/")]
+TENANT_ROUTES = [route for route in ROUTES if route not in ADMIN_ROUTES]
 SHARED_PARAMETERS = {"model"}
 SECRET = "mulberry"
 CREATED = {
@@ -62,7 +65,14 @@ def rig(tmp_path_factory, card):
     with Fleet(tmp_path_factory.mktemp("tenancy"), card) as fleet:
         fleet.start_worker(wait=False, step_seconds=0.02)
         start_chores(fleet, wait=False)
-        fleet.start_api(api_keys=["owner:owner-key", "stranger:stranger-key"])
+        keys = ["owner:owner-key", "stranger:stranger-key"]
+        http = fleet.start_api(api_keys=keys, admin_keys=["admin-key"]).http
+        added = http.post(
+            "/v1/admin/keys", json={"tenant": "added"}, headers=bearer("admin")
+        ).json()
+        [worker] = wait_for(
+            lambda: http.get("/v1/fleet", headers=bearer("admin")).json()["workers"]
+        )
         owner, stranger = (fleet.client(api_key=f"{name}-key") for name in ("owner", "stranger"))
         job = {"url": COMPLETIONS, "body": endless_row("a")["body"]}
         batch = start_batch(owner, [endless_row(SECRET)], COMPLETIONS, metadata={"a": SECRET})
@@ -74,7 +84,11 @@ def rig(tmp_path_factory, card):
             "file_id": batch.input_file_id,
             "batch_id": batch.id,
         }
-        yield SimpleNamespace(http=fleet.http, owner=owner, stranger=stranger, ids=ids)
+        owner.completions.create(model=MODEL, prompt="Hi", max_tokens=1)  # for its usage
+        others = {"key_id": added["id"], "worker_id": worker["id"], "model": MODEL}
+        yield SimpleNamespace(
+            http=http, owner=owner, stranger=stranger, ids=ids, others=others, key=added["key"]
+        )
 
 
 def test_the_walk_covers_the_published_routes(rig):
@@ -84,7 +98,29 @@ def test_the_walk_covers_the_published_routes(rig):
     assert published <= {(method, path.replace(":path", "")) for method, path in ROUTES}
 
 
-@pytest.mark.parametrize(("method", "path"), ROUTES)
+@pytest.mark.parametrize(("method", "path"), ADMIN_ROUTES)
+def test_no_tenant_gets_anything_of_an_admins_not_even_for_its_own_job(rig, method, path):
+    def admins_view():
+        paths = ("keys", "models", "jobs?tenant=owner&status=cancelled")
+        replies = [rig.http.get(f"/v1/admin/{it}", headers=bearer("admin")) for it in paths]
+        return [[each["id"] for each in reply.json()["data"]] for reply in replies]
+
+    url, before = fill(path, rig.ids | rig.others), admins_view()
+    body = {"tenant": "stranger", "model": "another=."}
+    callers = [
+        ({}, 401),
+        (bearer("nobody"), 401),
+        (bearer("stranger"), 403),
+        (bearer("owner"), 403),
+    ]
+    for headers, status in [*callers, ({"x-api-key": rig.key}, 403)]:
+        for spelling in (url, f"{url}/", url.replace("/admin", "//admin"), f"/v1{url}"):
+            reply = rig.http.request(method, spelling, headers=headers, json=body)
+            assert reply.status_code == status, spelling
+    assert admins_view() == before
+
+
+@pytest.mark.parametrize(("method", "path"), TENANT_ROUTES)
 def test_no_key_and_the_wrong_tenant_get_nothing(rig, method, path):
     url = fill(path, rig.ids | {"model": MODEL})
     for headers in ({}, bearer("nobody")):
@@ -93,7 +129,7 @@ def test_no_key_and_the_wrong_tenant_get_nothing(rig, method, path):
 
     reply = rig.http.request(method, url, headers=bearer("stranger"))
     if not parameters_of(path):
-        assert not any(text in reply.text for text in (SECRET, *rig.ids.values()))
+        assert not any(text in reply.text for text in (SECRET, '"owner"', *rig.ids.values()))
         return
     # It cannot be told from an id that nobody has.
     [name] = parameters_of(path)
@@ -118,7 +154,7 @@ def test_a_listing_shows_a_thing_to_its_owner_alone(rig, name):
     "path",
     [
         path
-        for method, path in ROUTES
+        for method, path in TENANT_ROUTES
         if method == "POST" and not parameters_of(path) and path not in STATELESS
     ],
 )

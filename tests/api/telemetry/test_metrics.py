@@ -107,6 +107,11 @@ def test_the_backlog_a_failover_and_an_outage_all_show(fleet):
     lost.kill()
     heir = fleet.start_worker(step_seconds=0.02)
     wait_for_equal(lambda: heir.metric("tokenmill_failovers_total"), 2, "both failovers")
+    assert (scrape.total("workers_lost_total"), scrape.total("jobs_ended_total")) == (0, 0)
+    fleet.http.post(f"/v1/jobs/{jobs[-1]}/cancel")
+    scrape = Scrape(api.port)
+    assert scrape.total("workers_lost_total", model_name=MODEL) == 1
+    assert scrape.total("jobs_ended_total", status="cancelled") == 1
 
     for way_of_going in (signal.SIGSTOP, signal.SIGKILL):
         fleet.store.process.send_signal(way_of_going)

@@ -126,3 +126,27 @@ def test_the_token_that_fills_the_context_is_withheld_unless_it_is_the_last(max_
     assert (len(write.events), write.cause) == (logged, "outgrown" if logged < 3 else None)
     lease.log_withheld()
     assert (len(lease.to_write().events), lease.to_write().cause) == (3, None)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("ptf"), st.integers(0, 3), st.integers(0, 60))), st.data()
+)
+def test_the_store_is_told_the_cached_tokens_of_just_what_it_has_logged(steps, data):
+    """After a replay, and through writes that are cut short or get no reply."""
+    kinds = {
+        "p": lambda cached: Prefilled(0, cached),
+        "t": lambda _: Token(0, 1, "t"),
+        "f": lambda cached: Finished(0, "stop", cached_tokens=cached),
+    }
+    events = [kinds[kind](cached) for kind, cached, _ in steps]
+    replayed, stored = data.draw(st.integers(0, len(events))), 0
+    lease = lease_for(new_job())
+    lease.replay(events[:replayed])
+    for event, (_, _, max_bytes) in zip(events[replayed:], steps, strict=False):
+        lease.record(event)
+        write = lease.to_write(max_bytes * 10)
+        if max_bytes % 5:
+            stored = write.cached_tokens or stored
+            lease.confirm(write)
+            assert stored == sum(getattr(it, "cached_tokens", 0) for it in events[: lease.logged])
+            assert lease.to_write(0).cached_tokens is None

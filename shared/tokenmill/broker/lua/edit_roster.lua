@@ -3,7 +3,7 @@
 -- ARGV: which of them, then names and values in turn. An empty value deletes its name.
 -- include pool
 
-local hash = key(ARGV[1])
+local hash = ({roster = key('roster'), offers = key('offers')})[ARGV[1]]
 for i = 2, #ARGV, 2 do
   if ARGV[i + 1] == '' then
     redis.call('HDEL', hash, ARGV[i])
