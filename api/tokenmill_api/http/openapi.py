@@ -9,6 +9,15 @@ from tokenmill_api.http.auth import OPEN_PATHS
 
 _REFERENCE = "#/components/schemas/{model}"
 _BEARER = {"type": "http", "scheme": "bearer", "description": "An API key, if the server has keys."}
+# Swagger UI would make up a value for every field, and the server would refuse that request.
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+_EXAMPLES = {
+    "/v1/chat/completions": _CHAT,
+    "/v1/completions": {"prompt": "Once upon a time", "max_tokens": 64},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 64},
+    "/v1/messages": _CHAT,
+    "/v1/jobs": {"url": "/v1/chat/completions", "body": _CHAT},
+}
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
@@ -18,8 +27,8 @@ def json_body(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def finish_document(app: FastAPI) -> None:
-    """Says which routes take a key, moves nested models to where `json_body` refers to them, and
-    drops the 422s, which are never sent.
+    """Says which routes take a key, adds examples, moves nested models to where `json_body` refers
+    to them, and drops the 422s, which are never sent.
     """
     document = app.openapi()  # cached by the app, so these changes last
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
@@ -33,3 +42,5 @@ def finish_document(app: FastAPI) -> None:
             operation["responses"].pop("422", None)
             for content in operation.get("requestBody", {}).get("content", {}).values():
                 schemas.update(content["schema"].pop("$defs", {}))
+                if path in _EXAMPLES:
+                    content["example"] = _EXAMPLES[path]

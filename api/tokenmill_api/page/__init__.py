@@ -8,7 +8,10 @@ from fastapi import APIRouter, Response
 
 from tokenmill_api.page import reference
 
-_SCRIPTS = ("dom.js", "server.js", "chart.js", "fleet.js", "tokens.js", "playground.js", "main.js")
+_SCRIPTS = (
+    *("dom.js", "server.js", "keys.js", "chart.js", "fleet.js", "jobs.js", "usage.js"),
+    *("tokens.js", "stream.js", "waiting.js", "playground.js", "main.js"),
+)
 
 
 def page_router() -> APIRouter:

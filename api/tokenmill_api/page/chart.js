@@ -41,7 +41,7 @@ class Chart {
     const seconds = Math.max(now - this.#readings[0].at, SHORTEST_CHART_SECONDS);
     const top = roundAbove(Math.max(...this.#readings.flatMap((reading) => reading.values)));
     this.#top.textContent = formatCount(top);
-    this.#since.textContent = `${seconds < 90 ? `${Math.round(seconds)} s` : formatSeconds(seconds)} ago`;
+    this.#since.textContent = `${formatWholeSeconds(seconds)} ago`;
     this.#plot.setAttribute("viewBox", `${-seconds} 0 ${seconds} 1`);
     this.#plot.replaceChildren(
       svgElement("path", { class: "grid", d: [0, 0.5, 1].map((y) => `M${-seconds},${y}H0`).join("") }),

@@ -1,15 +1,13 @@
-// Shows /v1/fleet and /v1/jobs.
+// Shows /v1/fleet.
 
 const MOST_WORKER_ROWS = 100;
-const TONE_OF_STATUS = { in_progress: "busy", completed: "good", failed: "bad", expired: "bad" };
 
 const shortName = (model) => model.split("/").at(-1);
 const sumOf = (items, field) => items.reduce((total, item) => total + item[field], 0);
 
 function showHealth(text, tone) {
-  const badge = byId("health");
-  if (badge.textContent !== text) badge.textContent = text; // a screen reader announces each write
-  badge.dataset.tone = tone;
+  setText(byId("health"), text);
+  byId("health").dataset.tone = tone;
 }
 
 class FleetView {
@@ -24,11 +22,10 @@ class FleetView {
     this.#workers.add([workers.length, sumOf(models, "wanted_workers")]);
 
     const rows = workers.slice(0, MOST_WORKER_ROWS).map(workerRow);
-    if (workers.length > rows.length) {
-      rows.push(row(cell("muted", `and ${formatCount(workers.length - rows.length)} more`)));
-    }
+    if (workers.length > rows.length) rows.push(moreRow(workers.length - rows.length));
     fillTable("workers", rows, "No worker is running. Jobs wait in their queues until one is.");
-    fillTable("queues", queues.map((queue) => queueRow(queue, models.length > 1)), "");
+    const queueRows = queues.map((queue) => queueRow(queue, models.length > 1));
+    fillTable("queues", queueRows, "This server has no models.");
 
     if (models.some((model) => model.wanted_workers && !model.live_workers)) {
       showHealth("Waiting for a worker", "busy");
@@ -59,27 +56,5 @@ function queueRow(queue, namesModel) {
     cell("number", formatCount(queue.unfinished - queue.waiting)),
     cell("number", formatCount(queue.waiting)),
     cell("number", queue.waiting ? formatSeconds(queue.oldest_waiting_seconds) : "–"),
-  );
-}
-
-function showJobs(jobs) {
-  fillTable("jobs", jobs.map(jobRow), "No jobs yet.");
-}
-
-function jobRow(job) {
-  const until = (time) => (time ? formatSeconds(time - job.created_at) : "–");
-  const properties = { className: "badge", title: (job.error ?? job.waiting_reason)?.message ?? "" };
-  const status = element("span", properties, job.status.replace("_", " "));
-  status.dataset.tone = TONE_OF_STATUS[job.status] ?? "";
-  return row(
-    cell("mono id", job.id),
-    cell("", status),
-    element("td", { title: job.model }, shortName(job.model)),
-    cell("", job.url.replace("/v1/", "")),
-    cell("", job.lane),
-    cell("number", formatCount(job.progress.generated_tokens)),
-    cell("number", until(job.first_token_at)),
-    cell("number", until(job.ended_at)),
-    cell("number", formatCount(job.attempts)),
   );
 }

@@ -1,37 +1,60 @@
 // Polls the server for as long as the page is in view.
 
 const POLL_MS = 1000;
-const RECENT_JOBS = 8;
 
-const keyDialog = new KeyDialog();
+/** Cuts the pause before the next poll short. */
+let wake = () => {};
+
+const keyView = new KeyView(startOver);
 const fleetView = new FleetView();
-const playground = new Playground();
+const jobsView = new JobsView(() => wake());
+const usageView = new UsageView(() => wake());
+let server = new Server(keyView.key);
+const playground = new Playground(server);
+/** What /v1/key last gave. Null if it has not answered this `server`, or has refused it. */
+let owner = null;
 
-async function refresh() {
-  const fleet = await getJson("v1/fleet");
-  fleetView.show(fleet);
-  playground.offer(fleet.models.map(({ model }) => model));
-  showJobs((await getJson(`v1/jobs?limit=${RECENT_JOBS}`)).data);
-  byId("version").textContent ||= (await getJson("version")).version;
+/** Leaves nothing of one tenant's for the next. */
+function startOver() {
+  server.close();
+  server = new Server(keyView.key);
+  owner = null;
+  playground.startOver(server);
+  jobsView.clear();
+  usageView.clear();
+  wake();
 }
 
-async function poll() {
+async function refresh(asked) {
+  const answer = await asked.json("v1/key");
+  if (owner && (owner.tenant !== answer.tenant || owner.admin !== answer.admin)) return startOver();
+  owner = answer;
+  keyView.show(owner);
+  fleetView.show(await asked.json("v1/fleet"));
+  // The fleet also has the models that are removed, and take no more requests.
+  playground.offer((await asked.json("v1/models")).data.map(({ id }) => id));
+  await jobsView.refresh(asked, answer.admin);
+  if (answer.admin) await usageView.refresh(asked);
+  byId("version").textContent ||= (await asked.json("version")).version;
+}
+
+async function poll(asked) {
   const { classList } = document.querySelector("main");
   try {
-    await refresh();
+    await refresh(asked);
     classList.remove("stale");
   } catch (error) {
+    if (asked.isClosed) return;
     classList.add("stale");
-    if (error.status === 401) {
-      showHealth("Needs a key", "busy");
-      await keyDialog.ask();
-      return poll();
-    }
-    showHealth(error.status ? error.message : "The server is not answering", "bad");
+    if (error.status !== 401) return showHealth(explain(error), "bad");
+    if (owner) startOver();
+    showHealth("Needs a key", "busy");
+    keyView.showRefusal();
   }
 }
 
 for (;;) {
-  if (!document.hidden) await poll();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  const woken = new Promise((resolve) => (wake = resolve));
+  if (!document.hidden) await poll(server);
+  await Promise.race([woken, sleep(POLL_MS)]);
 }

@@ -35,55 +35,66 @@ function bytesOfName(name) {
 
 class Playground {
   #reply = new ReplyView();
+  #server;
+  /** The `stream` and the `note` of the reply that is coming, if one is. */
   #running = null;
 
-  constructor() {
+  constructor(server) {
+    this.#server = server;
     byId("ask").addEventListener("submit", (event) => {
       event.preventDefault();
       if (!this.#running) this.#send();
     });
+    byId("send").addEventListener("click", (event) => isSecondClick(event) && event.preventDefault());
     byId("prompt").addEventListener("keydown", (event) => {
-      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("ask").requestSubmit();
+      const isSend = event.key === "Enter" && (event.ctrlKey || event.metaKey);
+      if (isSend && !event.repeat) byId("ask").requestSubmit();
     });
-    // Hanging up is what cancels the job.
-    byId("stop").addEventListener("click", () => this.#running?.abort());
+    byId("stop").addEventListener("click", () => this.#stop());
+    addEventListener("pagehide", () => this.#stop());
   }
 
   offer(models) {
     const select = byId("model");
+    const chosen = select.value;
     if (models.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
-    select.replaceChildren(...models.map((model) => new Option(model, model)));
+    select.replaceChildren(...models.map((model) => new Option(model, model, false, model === chosen)));
+  }
+
+  /** For another key. A prompt that was typed under no key is nobody's secret, and stays. */
+  startOver(server) {
+    this.#stop();
+    this.#clear();
+    if (this.#server.key) byId("prompt").value = "";
+    this.#server = server;
   }
 
   async #send() {
-    this.#setRunning(new AbortController());
-    byId("problem").textContent = byId("timing").textContent = "";
-    this.#reply.begin();
-    try {
-      await this.#stream(ENDPOINTS[byId("endpoint").value], this.#running.signal);
-    } catch (error) {
-      if (!this.#running.signal.aborted) byId("problem").textContent = error.message;
-    } finally {
-      this.#reply.finish();
-      this.#setRunning(null);
-    }
-  }
-
-  async #stream(endpoint, signal) {
-    const body = JSON.stringify({
+    const endpoint = ENDPOINTS[byId("endpoint").value];
+    const stream = new JobStream(this.#server, endpoint.path, {
       ...endpoint.body(byId("prompt").value),
       model: byId("model").value || null,
       temperature: byId("temperature").valueAsNumber,
       max_tokens: byId("max-tokens").valueAsNumber,
-      stream: true,
     });
-    const headers = { "content-type": "application/json" };
+    const running = { stream, note: new WaitingNote(this.#server, stream) };
+    this.#clear();
+    this.#reply.begin();
+    this.#setRunning(running);
+    try {
+      await this.#show(running, endpoint);
+    } catch (error) {
+      byId("problem").textContent = error.message;
+    }
+    if (this.#running === running) this.#finish();
+  }
+
+  async #show({ stream, note }, endpoint) {
     const timing = new Timing();
-    const response = await request(endpoint.path, { method: "POST", headers, body, signal });
-    for await (const { error, choices } of readEvents(response)) {
-      if (error) throw new Error(error.message);
+    for await (const { choices } of stream.chunks()) {
       for (const { logprobs, finish_reason: reason } of choices) {
         for (const token of logprobs ? endpoint.tokens(logprobs) : []) {
+          note.reset();
           this.#reply.add(token);
           byId("timing").textContent = timing.count();
         }
@@ -93,10 +104,29 @@ class Playground {
     }
   }
 
-  #setRunning(controller) {
-    this.#running = controller;
-    byId("send").hidden = controller !== null;
-    byId("stop").hidden = controller === null;
+  #stop() {
+    if (!this.#running) return;
+    this.#running.stream.stop();
+    this.#finish();
+    byId("timing").append(byId("timing").textContent ? " · stopped" : "Stopped");
+  }
+
+  #finish() {
+    this.#running.note.end();
+    this.#reply.finish();
+    this.#setRunning(null);
+  }
+
+  #clear() {
+    this.#reply.clear();
+    byId("problem").textContent = byId("timing").textContent = "";
+  }
+
+  /** Each button keeps its place. Neither is `disabled`, which would take the focus from it. */
+  #setRunning(running) {
+    this.#running = running;
+    byId("send").ariaDisabled = String(running !== null);
+    byId("stop").ariaDisabled = String(running === null);
   }
 }
 

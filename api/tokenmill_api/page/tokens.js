@@ -54,10 +54,14 @@ class ReplyView {
     addEventListener("scroll", () => this.#placeTip(), { capture: true });
   }
 
-  begin() {
+  clear() {
     this.#pending = [];
     this.#choose(null);
+    this.#tip.replaceChildren();
     this.#box.replaceChildren();
+  }
+
+  begin() {
     this.#box.setAttribute("aria-busy", "true");
   }
 

@@ -151,6 +151,13 @@ def test_the_status_page_works_behind_a_proxy(page, rig):
     expect(page.locator("#reply")).to_have_text("Through the proxy")
 
 
+def test_swagger_ui_calls_the_api_through_a_proxy(page, rig):
+    page.goto(f"{rig.foreign}/mill/docs#/system/health_health_get")
+    page.click(".try-out__btn")
+    page.click(".execute")
+    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')
+
+
 def test_an_event_source_keeps_its_last_id_through_a_keep_alive_and_a_stop(page, rig, fleet):
     api = fleet.start_api(allow_origin=["*"], keep_alive_seconds=0.01, drain_seconds=0)
     job_id = fleet.submit({"messages": [{"role": "user", "content": "Hi"}]}, "/v1/chat/completions")

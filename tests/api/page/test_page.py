@@ -8,10 +8,20 @@ from playwright.sync_api import expect
 from harness import MODEL
 from harness.fleet import Fleet
 from harness.scripted import RAISE, script, script_text
-from harness.waiting import PATIENCE_SECONDS
+from tests.api.page.rig import (
+    ENDLESS,
+    MARKUP,
+    expect_more_tokens,
+    fact,
+    page_width,
+    row_of,
+    send,
+    send_endless,
+    watched_page,
+)
 from tests.support import APPLE, GARDEN
 
-MARKUP = "<img src=x onerror=alert(1)></div><script>alert(2)</script>&amp;"
+DURATION = re.compile(r"^[\d.]+ m?s$")
 
 
 @pytest.fixture(scope="module")
@@ -24,49 +34,16 @@ def served(tmp_path_factory, card, browser):
         yield fleet
 
 
-@pytest.fixture(scope="module")
-def tab(browser):
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE_SECONDS * 1000)
-    return page
-
-
 @pytest.fixture
-def page(tab, served):
-    """Any script error, refusal by the policy or request to another host fails the test."""
-    faults = []
-
-    def on_console(message):
-        if message.type == "error" and "Failed to load resource" not in message.text:
-            faults.append(message.text)
-
-    def on_request(request):
-        if not request.url.startswith(("http://127.0.0.1:", "data:")):
-            faults.append(request.url)
-
-    listeners = {
-        "console": on_console,
-        "request": on_request,
-        "pageerror": lambda e: faults.append(e),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    tab.set_viewport_size({"width": 1280, "height": 900})
-    tab.goto(served.apis[0].url)
-    expect(tab.locator("#health")).to_have_text("Serving")
-    yield tab
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert not faults
+def page(browser, served):
+    with watched_page(browser) as page:
+        page.goto(served.api.url)
+        expect(page.locator("#health")).to_have_text("Serving")
+        yield page
 
 
-def send(page, prompt, *, endpoint="chat", max_tokens=64, wait=True):
-    page.fill("#prompt", prompt)
-    page.select_option("#endpoint", endpoint)
-    page.fill("#max-tokens", str(max_tokens))
-    page.press("#prompt", "Control+Enter")
-    if wait:
-        expect(page.locator("#reply")).to_have_attribute("aria-busy", "false")
+def newest_job(served):
+    return served.http.get("/v1/jobs?limit=1").json()["first_id"]
 
 
 def test_markup_in_a_prompt_a_reply_and_a_name_stays_text(page):
@@ -149,7 +126,10 @@ def test_a_refusal_and_a_failure_in_mid_stream_are_shown(page):
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     page.set_viewport_size({"width": 340, "height": 700})
-    assert page.evaluate("() => document.documentElement.scrollWidth") <= 340
+    send(page, RAISE)
+    page.click(".job:has-text('failed') >> nth=0")
+    expect(fact(page, "Error")).to_be_visible()
+    assert page_width(page) <= 340
     backgrounds = set()
     for scheme in ("dark", "light"):
         page.emulate_media(color_scheme=scheme)
@@ -157,20 +137,66 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
     assert len(backgrounds) == 2
 
 
-def test_it_asks_for_a_key_keeps_it_and_says_when_the_server_has_gone(page, served):
-    expect(page.locator("#key-dialog")).to_be_hidden()
-    api = served.start_api(api_keys=["acme:sesame"])
-    page.goto(api.url)
-    for wrong in ("wrong", "雪"):
-        page.fill("#key", wrong)
-        page.press("#key", "Enter")
-        expect(page.locator("#key-problem")).to_have_text("That key was not accepted.")
-    page.fill("#key", "sesame")
-    page.press("#key", "Enter")
-    expect(page.locator("#jobs")).to_have_text("No jobs yet.")
+def test_a_double_click_sends_once_and_stops_once(page, served):
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    page.fill("#prompt", "anything")
+    page.fill("#max-tokens", "8000")
+    page.dblclick("#send")
+    expect_more_tokens(page)
+    job_id = newest_job(served)
+    page.dblclick("#stop")
+    expect(row_of(page, job_id)).to_contain_text("cancelled")
+    expect(page.locator("#timing")).to_contain_text("stopped")
+    assert page.locator(".token").count() > 3
+
+    # A short reply may be over before the second click.
+    page.fill("#prompt", script([APPLE]))
+    page.click("#send")
+    expect(page.locator("#reply[aria-busy=false]")).to_have_text("apple")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(row_of(page, newest_job(served))).to_contain_text("completed")
+    assert [url.rpartition("/")[2] for url in posts] == ["completions", "cancel", "completions"]
+
+
+def test_leaving_the_page_cancels_its_reply(page, served):
+    job_id = send_endless(page)
+    expect_more_tokens(page)
     page.reload()
-    expect(page.locator("#health")).to_have_text("Serving")
-    send(page, script([APPLE]))
-    assert page.text_content("#reply") == " apple"
-    api.kill()
-    expect(page.locator("#health")).to_have_text("The server is not answering")
+    served.wait_for_status(job_id, "cancelled")
+
+
+def test_a_row_opens_to_its_timings_attempts_and_error(page, served):
+    failed = served.finish(served.submit({"prompt": RAISE}))
+    row_of(page, failed["id"]).click()
+    expect(fact(page, "Error")).to_have_text("{code}: {message}".format(**failed["error"]))
+    expect(fact(page, "Attempts")).to_have_text(str(failed["attempts"]))
+    expect(fact(page, "Started after")).to_have_text(DURATION)
+    expect(fact(page, "First token after")).to_have_text("\N{EN DASH}")
+    expect(fact(page, "Ended after")).to_have_text(DURATION)
+    expect(fact(page, "Model")).to_have_text(f"{MODEL}<b>")
+    expect(page.get_by_role("button", name="Cancel job")).to_be_hidden()
+    row_of(page, failed["id"]).click()
+    expect(page.locator(".details")).to_have_count(0)
+
+
+def test_an_open_row_outlasts_the_list_and_is_cancelled_by_keyboard(page, served):
+    job_id = served.submit(ENDLESS)
+    toggle = row_of(page, job_id).get_by_role("button")
+    toggle.press("Enter")
+    page.keyboard.press("Tab")
+    newer = [served.submit({"prompt": "Hi", "max_tokens": 1}) for _ in range(8)]
+    expect(page.locator(".toggle")).to_have_text([*sorted(newer, reverse=True), job_id])
+    tokens = fact(page, "Tokens")
+    expect(tokens).not_to_have_text(tokens.text_content())
+    expect(page.get_by_role("button", name="Cancel job")).to_be_focused()
+
+    page.keyboard.press("Space")
+    expect(fact(page, "Error")).to_contain_text("cancelled")
+    assert served.job(job_id)["status"] == "cancelled"
+    expect(toggle).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(toggle).to_have_attribute("aria-expanded", "false")
+    page.focus("#prompt")
+    expect(toggle).to_have_count(0)
