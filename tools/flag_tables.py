@@ -7,11 +7,11 @@ from unittest import mock
 
 from pydantic.fields import FieldInfo
 
-from tokenmill_ops.cli import COMMANDS
+from tokenmill_ops.cli import every_command
 from tokenmill_ops.flags import choices_of, default_of, flag_for, settings_class_of, variable_for
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
-FIELDS = {command.__name__: settings_class_of(command).model_fields for command in COMMANDS}
+FIELDS = {words: settings_class_of(each).model_fields for words, each in every_command().items()}
 
 
 def rows_of(command: str) -> list[str]:

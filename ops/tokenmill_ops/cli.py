@@ -1,4 +1,7 @@
-"""The `tokenmill` program. A command is a module in `commands/` and an entry in `COMMANDS`."""
+"""The `tokenmill` program. A command is a module in `commands/` and an entry in `COMMANDS`.
+
+A module in `GROUPS` has several, such as `keys add`, and its docstring is the group's help.
+"""
 
 import gc
 import os
@@ -10,6 +13,7 @@ import typer
 
 from tokenmill import __version__
 from tokenmill.errors import StartupError
+from tokenmill_ops.commands import jobs, keys, models, workers
 from tokenmill_ops.commands.api import api
 from tokenmill_ops.commands.batch import batch
 from tokenmill_ops.commands.bench import bench
@@ -17,6 +21,7 @@ from tokenmill_ops.commands.chores import chores
 from tokenmill_ops.commands.doctor import doctor
 from tokenmill_ops.commands.serve import serve
 from tokenmill_ops.commands.status import status
+from tokenmill_ops.commands.usage import usage
 from tokenmill_ops.commands.worker import worker
 from tokenmill_ops.flags import SettingsError, with_flags
 from tokenmill_ops.supervisor.child import CAUSE_DESCRIPTOR_VARIABLE
@@ -30,7 +35,9 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     status,
     bench,
     doctor,
+    usage,
 )
+GROUPS = {"keys": keys, "jobs": jobs, "workers": workers, "models": models}
 
 
 def main() -> None:
@@ -54,7 +61,25 @@ def build_app() -> typer.Typer:
     app.callback()(_program)
     for command in COMMANDS:
         app.command()(with_flags(command))
+    for name, module in GROUPS.items():
+        group = typer.Typer(help=module.__doc__, no_args_is_help=True, rich_markup_mode=None)
+        for command in module.COMMANDS:
+            group.command(_name_of(command))(with_flags(command))
+        app.add_typer(group, name=name)
     return app
+
+
+def every_command() -> dict[str, Callable[..., None]]:
+    """By the words that run it."""
+    return {_name_of(command): command for command in COMMANDS} | {
+        f"{name} {_name_of(command)}": command
+        for name, module in GROUPS.items()
+        for command in module.COMMANDS
+    }
+
+
+def _name_of(command: Callable[..., None]) -> str:
+    return command.__name__.removesuffix("_")
 
 
 def _show_version(is_asked: bool) -> None:

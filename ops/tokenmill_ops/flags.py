@@ -4,7 +4,8 @@ Flags stay text until pydantic reads them, so a flag and its variable are checke
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -61,7 +62,7 @@ def load_settings(settings_class: type[BaseSettings], flags: Mapping[str, Any]) 
 def as_variables(flags: Mapping[str, Any]) -> dict[str, str]:
     """The environment in which another process reads the same values, out of sight of `ps`."""
     return {
-        variable_for(name): ",".join(value) if isinstance(value, list | tuple) else str(value)
+        variable_for(name): _join(value) if isinstance(value, list | tuple) else str(value)
         for name, value in _given(flags).items()
     }
 
@@ -89,6 +90,12 @@ def default_of(field: FieldInfo) -> str:
     if isinstance(default, bool):
         return str(default).lower()
     return "" if default in (None, {}) else str(default)
+
+
+def _join(values: Sequence[str]) -> str:
+    """As `Names` reads it: with commas, or as a JSON array if they would change a value."""
+    is_plain = all(value and value == value.strip() and not {*value} & {*",["} for value in values)
+    return ",".join(values) if is_plain else json.dumps(values)
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Every setting, declared once. Each field is a flag and a TOKENMILL_ environment variable."""
 
+import json
 import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -18,13 +20,17 @@ _SHORTEST_CONTEXT = 16
 
 
 def _split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    return value
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        items = json.loads(value)
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    return [item.strip() for item in value.split(",") if item.strip()]
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
-"""A repeatable flag. Its environment variable is separated by commas."""
+"""A repeatable flag. Its environment variable is separated by commas, or is a JSON array."""
 
 
 def _check_engine_url(url: str) -> str:

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from tokenmill import __version__
 from tokenmill.settings import ApiSettings
-from tokenmill_ops.cli import COMMANDS, build_app, main
+from tokenmill_ops.cli import build_app, every_command, main
 from tokenmill_ops.flags import as_variables, flag_for, settings_class_of, variable_for, with_flags
 
 
@@ -56,9 +56,9 @@ def test_a_new_field_is_a_flag_that_a_child_reads_back_from_its_environment():
     assert parse(variables=variables) == [settings, {}]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_names_every_flag_and_variable(command):
-    result = CliRunner().invoke(build_app(), [command.__name__, "--help"])
+@pytest.mark.parametrize(("typed", "command"), every_command().items())
+def test_help_names_every_flag_and_variable(typed, command):
+    result = CliRunner().invoke(build_app(), [*typed.split(), "--help"])
     words = {word.strip(";]") for word in result.output.split()}
     for name, field in settings_class_of(command).model_fields.items():
         assert {flag_for(name), variable_for(name)} <= words

@@ -169,7 +169,9 @@ def test_only_workers_get_the_key_and_the_command(install_gpus, monkeypatch):
 
 
 @pytest.mark.parametrize(("flags", "downloads"), [({}, ["a"]), ({"engine": "vllm", **URL}, [])])
-def test_weights_are_downloaded_only_for_the_built_in_engine(monkeypatch, flags, downloads):
+def test_weights_are_downloaded_only_for_the_built_in_engine(
+    monkeypatch, tmp_path, flags, downloads
+):
     async def run_fleet(plan, on_ready):
         pass
 
@@ -181,5 +183,6 @@ def test_weights_are_downloaded_only_for_the_built_in_engine(monkeypatch, flags,
     monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     monkeypatch.setattr(main, "check_store", lambda _: None)
     monkeypatch.setattr(main, "run_fleet", run_fleet)
+    monkeypatch.setenv("TOKENMILL_DATA_DIR", str(tmp_path))
     main.run(ServeSettings(model=["a"], port=0, redis_url="redis://unused", **flags), {})
     assert asked == downloads

@@ -55,3 +55,18 @@ def test_unserved_jobs_call_for_a_first_worker_and_for_no_second(pool):
     pool.children[0].tend()
     pool.observe(unserved(pool.children[0]))
     assert pool._demand(unserved(pool.children[0]), 0).waiting_jobs == 0
+
+
+@pytest.mark.parametrize(("fewest", "jobs", "left"), [(0, 0, 1), (0, 4, 2), (2, 0, 2)])
+def test_a_drained_worker_is_replaced_only_if_it_is_needed(fewest, jobs, left, caplog):
+    drained = Service("drained", ["/bin/sh", "-c", "exit 0"], may_retire=True)
+    pool = WorkerPool("model", "pool", [drained, SOUND], Policy(fewest, 2, 600), 1, 600)
+    pool.observe(state(4))
+    pool.resize()
+    first, second = pool.children
+    wait_for(lambda: first.tend() or first.has_stopped)
+    pool.resize()
+    pool.observe(state(jobs))
+    pool.resize()
+    assert len(pool.active) == left and second in pool.active
+    assert "restarting" not in caplog.text

@@ -34,7 +34,7 @@ class Service:
     name: str
     command: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Added to the supervisor's environment."""
+    """Added to the supervisor's environment. An empty one is taken out of it."""
     inherited_descriptors: Sequence[int] = ()
     log: Path | None = None
     """Where its output goes, if not to the supervisor's."""
@@ -42,6 +42,8 @@ class Service:
     """From SIGTERM to SIGKILL."""
     explain_exit: Callable[[str], str | None] | None = None
     """From its `log` to a better cause than the last line, if there is one."""
+    may_retire: bool = False
+    """Whether an exit with status 0 is a stop that was asked for, and no crash."""
 
 
 def tokenmill_command(*arguments: str) -> list[str]:
@@ -63,6 +65,8 @@ class Child:
         """Set once the service has been seen to work. Until then, failing to start is final."""
         self.cores: Sequence[int] = ()
         """Where the next process starts. Empty for anywhere."""
+        self.has_retired = False
+        """Whether it has stopped at the request of someone other than the supervisor."""
         self._process: subprocess.Popen[bytes] | None = None
         self._cause_file: IO[bytes] | None = None
         self._failures = 0
@@ -76,6 +80,10 @@ class Child:
     @property
     def is_on_first_try(self) -> bool:
         return self._process is not None and not self._failures
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failures > 0
 
     @property
     def is_stopping(self) -> bool:
@@ -96,7 +104,12 @@ class Child:
                     self._plan_restart(0, f"{self.service.name} cannot start: {error}", now)
         elif (status := self._process.poll()) is not None:
             cause = self._clean_up() or self._logged_cause(status)
-            if not self.is_stopping:
+            if self.is_stopping:
+                return
+            if self.service.may_retire and status == 0 and not cause:
+                logger.info("%s has been drained", self.service.name)
+                self.has_retired, self._killed_at = True, now
+            else:
                 self._plan_restart(status, cause, now)
         elif self._killed_at is not None and now >= self._killed_at:
             logger.warning("%s did not stop in time and is killed", self.service.name)
@@ -129,7 +142,7 @@ class Child:
             output = stack.enter_context(service.log.open("wb")) if service.log else None
             self._process = subprocess.Popen(
                 [*launcher, ",".join(map(str, self.cores)), *service.command],
-                env={**os.environ, **service.variables, CAUSE_DESCRIPTOR_VARIABLE: str(descriptor)},
+                env=_environment(service.variables) | {CAUSE_DESCRIPTOR_VARIABLE: str(descriptor)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -168,6 +181,12 @@ class Child:
         self._starts_at = now + pause
         cause = stated_cause or f"it {_describe_exit(status)}"
         logger.warning("restarting %s in %g s: %s", name, pause, cause)
+
+
+def _environment(variables: Mapping[str, str]) -> dict[str, str]:
+    # Settings are read from variables in either case.
+    inherited = {name: value for name, value in os.environ.items() if name.upper() not in variables}
+    return inherited | {name: value for name, value in variables.items() if value}
 
 
 def _describe_exit(status: int) -> str:

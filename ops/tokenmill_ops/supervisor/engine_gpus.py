@@ -18,15 +18,24 @@ logger = logging.getLogger(__name__)
 def place_engines(settings: ServeSettings) -> list[list[dict[str, str]]]:
     """Variables for each worker that may run, by model. Raises StartupError for too few GPUs."""
     size, num_models = _gpus_per_worker(settings), len(settings.model)
-    gpus = find_gpu_indexes() if size and settings.max_workers else []
+    gpus = _visible_gpus(settings)
     if not gpus:
         return [[{} for _ in range(settings.max_workers)] for _ in settings.model]
     _check_enough(len(gpus), size, num_models * max(settings.min_workers, 1))
-    groups = [",".join(gpus[end - size : end]) for end in range(size, len(gpus) + 1, size)]
-    rows = assign_gpus(groups, num_models, settings.max_workers, settings.min_workers)
+    rows = assign_gpus(_group(gpus, size), num_models, settings.max_workers, settings.min_workers)
+    return [[variables_of_group(group) for group in row] for row in rows]
+
+
+def find_groups(settings: ServeSettings) -> list[str]:
+    """The GPUs of each engine that there is room for. Empty if none are assigned."""
+    gpus = _visible_gpus(settings)
+    return _group(gpus, _gpus_per_worker(settings)) if gpus else []
+
+
+def variables_of_group(group: str) -> dict[str, str]:
     # The driver's indexes follow the bus. The operator's own mean what they do in their order.
     order = {} if "CUDA_VISIBLE_DEVICES" in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return [[{"CUDA_VISIBLE_DEVICES": group, **order} for group in row] for row in rows]
+    return {"CUDA_VISIBLE_DEVICES": group, **order}
 
 
 def warn_of_fewer_engines(settings: ServeSettings, counts: list[int]) -> None:
@@ -41,6 +50,14 @@ def warn_of_fewer_engines(settings: ServeSettings, counts: list[int]) -> None:
         _there_are_only(len(find_gpu_indexes())),
         _gpus_per_worker(settings),
     )
+
+
+def _visible_gpus(settings: ServeSettings) -> list[str]:
+    return find_gpu_indexes() if _gpus_per_worker(settings) and settings.max_workers else []
+
+
+def _group(gpus: list[str], size: int) -> list[str]:
+    return [",".join(gpus[end - size : end]) for end in range(size, len(gpus) + 1, size)]
 
 
 def _gpus_per_worker(settings: ServeSettings) -> int:

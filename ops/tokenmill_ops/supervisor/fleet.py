@@ -14,6 +14,8 @@ from tokenmill.broker.fleet import read_pool
 from tokenmill.broker.store import Store, StoreUnavailable
 from tokenmill_ops.store import EmbeddedStore
 from tokenmill_ops.supervisor.child import Child, Service, stop_together
+from tokenmill_ops.supervisor.environment import variables_for
+from tokenmill_ops.supervisor.following import ModelFollower
 from tokenmill_ops.supervisor.placement import move_to_cores, share_cores
 from tokenmill_ops.supervisor.pool import WorkerPool
 
@@ -34,10 +36,13 @@ class Plan:
     url: str
     """The front end's."""
     pools: Sequence[WorkerPool]
+    """Of the models that the flags name."""
     cores: Sequence[int]
     """To share among the workers. Empty leaves them unpinned."""
     compiles_kernels: bool = True
     """False for attached engines, whose start is slow for reasons of their own."""
+    follower: ModelFollower | None = None
+    """Has the pools that run in place of `pools`, as an admin adds and removes models."""
 
 
 async def run_fleet(plan: Plan, on_ready: Callable[[], None]) -> None:
@@ -91,8 +96,12 @@ class _Fleet:
         for child in self._children():
             child.kill()
 
+    @property
+    def _pools(self) -> Sequence[WorkerPool]:
+        return self._plan.follower.pools if self._plan.follower else self._plan.pools
+
     def _workers(self) -> list[Child]:
-        return [child for pool in self._plan.pools for child in pool.children]
+        return [child for pool in self._pools for child in pool.children]
 
     def _children(self) -> list[Child]:
         return [*self._stores, *self._services, *self._workers()]
@@ -107,7 +116,7 @@ class _Fleet:
 
     async def _keep_running(self) -> None:
         while True:
-            for pool in self._plan.pools:
+            for pool in self._pools:
                 pool.resize()
             self._share_cores()
             for child in self._children():
@@ -115,18 +124,27 @@ class _Fleet:
             await asyncio.sleep(_TEND_SECONDS)
 
     def _share_cores(self) -> None:
-        workers = [child for pool in self._plan.pools for child in pool.active]
+        workers = [
+            child
+            for pool in self._pools
+            for child in pool.active
+            if not (_suits_any_share(child) and child in pool.failing)
+        ]
         for child, cores in zip(workers, share_cores(self._plan.cores, len(workers)), strict=True):
-            if cores != list(child.cores):
+            fits = _suits_any_share(child) or len(cores) >= len(child.cores)
+            if child.pid is None:
                 child.cores = cores
-                if child.pid is not None:
-                    move_to_cores(child.pid, cores)
+            elif fits and cores != list(child.cores):
+                child.cores = cores
+                move_to_cores(child.pid, cores)
 
     async def _keep_observing(self) -> None:
         async with Store(self._plan.redis_url) as store:
             while True:
                 with suppress(StoreUnavailable):  # the pools keep their sizes until it is back
-                    for pool in self._plan.pools:
+                    if self._plan.follower:
+                        await self._plan.follower.follow(store)
+                    for pool in self._pools:
                         pool.observe(await read_pool(store, pool.pool))
                 await asyncio.sleep(_OBSERVE_SECONDS)
 
@@ -140,8 +158,8 @@ class _Fleet:
                         logger.info("the first start compiles the kernels; later ones are quicker")
                     reported_at = now
                 await asyncio.sleep(_TEND_SECONDS)
-        if len(self._plan.pools) > 1:  # one model that cannot run must not take the others down
-            for pool in self._plan.pools:
+        if len(self._pools) > 1:  # one model that cannot run must not take the others down
+            for pool in self._pools:
                 pool.forgive_failures()
         on_ready()
 
@@ -151,18 +169,26 @@ class _Fleet:
                 return "the front end"
             for child in self._services:
                 child.is_proven = True
+        if self._plan.follower and not self._plan.follower.has_begun:
+            return "the store's list of models"
         return ", ".join(
             f"{pool.model} ({pool.num_serving} of {pool.policy.min_workers} workers loaded)"
-            for pool in self._plan.pools
-            if pool.num_serving < pool.policy.min_workers
+            for pool in self._pools
+            if pool.is_starting
         )
+
+
+def _suits_any_share(worker: Child) -> bool:
+    """Any other has a thread for each core that it started on, and on fewer they would spin."""
+    return "GOMP_SPINCOUNT" in worker.service.variables
 
 
 def _store_service(store: EmbeddedStore) -> Service:
     return Service(
         "the store",
         store.command,
-        variables={"LC_ALL": "C"},  # the server refuses to start under a locale that is missing
+        # The server refuses to start under a locale that is missing.
+        variables=variables_for((), {"LC_ALL": "C"}),
         inherited_descriptors=[store.lock_descriptor],
         log=store.folder / "store.log",
         explain_exit=store.explain_exit,

@@ -1,19 +1,25 @@
 """`tokenmill serve`, from its checks to the request that it offers."""
 
 import asyncio
-import json
-import shlex
+import logging
 import signal
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from tokenmill.broker.roster import Roster
 from tokenmill.broker.store import check_store
 from tokenmill.logs import configure_logging
+from tokenmill_ops.admin_key import ServeRecord, keep_key, recording
+from tokenmill_ops.flags import as_variables
 from tokenmill_ops.store import claim_store
 from tokenmill_ops.supervisor import preflight
 from tokenmill_ops.supervisor.fleet import run_fleet
 from tokenmill_ops.supervisor.plan import make_plan, metrics_ports_to_open
 from tokenmill_ops.supervisor.settings import ServeSettings
+from tokenmill_ops.supervisor.welcome import offer_administration, offer_request
+
+logger = logging.getLogger(__name__)
 
 
 def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
@@ -47,21 +53,40 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
         ]
         for model in settings.model if is_built_in else ():
             preflight.download_weights(model)
-        plan = make_plan(settings, flag_variables, port, embedded_store)
-        name = plan.pools[0].model
-        takes_messages = has_chat[0] or name in with_own_template
-        welcome = _welcome(plan.url, name, takes_messages, bool(settings.api_keys))
-        asyncio.run(run_fleet(plan, on_ready=lambda: print(welcome, flush=True)))
+        data_dir = settings.data_dir.expanduser().absolute()
+        key_file = _keep_admin_key(settings, data_dir)
+        variables = {**flag_variables, **as_variables({"admin_key_file": key_file})}
+        plan = make_plan(settings, variables, port, embedded_store)
+        with suppress(OSError):  # the commands then need --url and --api-key
+            # A front end listens on one of the addresses of `localhost`, and not on the other.
+            url = plan.url.replace("//localhost:", "//127.0.0.1:")
+            stack.enter_context(recording(data_dir, ServeRecord(url, keeps_key=bool(key_file))))
+        takes_messages = {
+            pool.model: chat or pool.model in with_own_template
+            for pool, chat in zip(plan.pools, has_chat, strict=True)
+        }
+
+        def welcome() -> None:
+            roster = plan.follower.roster if plan.follower else Roster()
+            request = offer_request(plan.url, takes_messages, roster, _needs_key(settings))
+            administration = offer_administration(data_dir, key_file)
+            text = f"\ntokenmill is serving at {plan.url}\n\n{request}\n\n{administration}\n"
+            print(text, flush=True)
+
+        asyncio.run(run_fleet(plan, on_ready=welcome))
 
 
-def _welcome(url: str, model: str, has_chat: bool, needs_key: bool) -> str:
-    route, body = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
-    if has_chat:
-        route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-    request = json.dumps({"model": model, **body, "temperature": 0, "stream": True})
-    key = '-H "Authorization: Bearer $TOKENMILL_API_KEY" ' if needs_key else ""
-    return (
-        f"\ntokenmill is serving at {url}\n\n"
-        f"  curl -N {shlex.quote(f'{url}/v1/{route}')} -H 'Content-Type: application/json' \\\n"
-        f"    {key}-d {shlex.quote(request)}\n"
-    )
+def _keep_admin_key(settings: ServeSettings, data_dir: Path) -> Path | None:
+    """With a store and files elsewhere, a fleet can serve without a data directory."""
+    try:
+        data_dir.mkdir(parents=True, exist_ok=True)
+        return None if settings.admin_keys or settings.admin_key_file else keep_key(data_dir)
+    except OSError as error:
+        message = "cannot keep an admin key in %s: %s. Administration needs --admin-keys"
+        logger.warning(message, data_dir, error.strerror)
+        return None
+
+
+def _needs_key(settings: ServeSettings) -> bool:
+    is_loopback = settings.host in ("localhost", "::1") or settings.host.startswith("127.")
+    return bool(settings.api_keys) or not (is_loopback or settings.allow_anonymous)

@@ -4,6 +4,7 @@ import logging
 import socket
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tokenmill.broker.fleet import PoolState
 from tokenmill_ops.autoscaler import Demand, Policy, Scale, decide
@@ -15,7 +16,7 @@ _LONGEST_LOOK_SECONDS = 1.0
 
 
 class WorkerPool:
-    """Worker `i` always runs `services[i]`, so it keeps its GPU and its metrics port."""
+    """Each of `services` is one worker's, which so keeps its GPU and its metrics port."""
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class WorkerPool:
         self.children: list[Child] = []
         """With those that are still draining."""
         self.services = services
+        self.is_retired = False
         self._max_batch = max_batch
         self._scale = Scale((time.monotonic(),) * policy.min_workers)
         self._serving_pids: set[int] = set()
@@ -48,6 +50,34 @@ class WorkerPool:
     @property
     def num_serving(self) -> int:
         return sum(child.pid in self._serving_pids for child in self.active)
+
+    @property
+    def failing(self) -> list[Child]:
+        """The workers that are being tried again, and do not serve yet."""
+        return [it for it in self.active if it.has_failed and it.pid not in self._serving_pids]
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether it is short of its minimum, other than by workers that are tried for ever."""
+        forgiven = len(self.failing) if self._is_forgiving else 0
+        return self.num_serving + forgiven < self.policy.min_workers
+
+    @property
+    def spare_services(self) -> list[Service]:
+        """Those that are only for scaling up, and have no worker now."""
+        needed = max(self.policy.min_workers, self._scale.workers, 1)
+        return [service for service in self.services[needed:] if not self._has_worker(service)]
+
+    def give_up(self, spare: Service) -> None:
+        """Lowers the maximum by one, so that another model can have that worker's GPU."""
+        self.services = [service for service in self.services if service is not spare]
+        self.policy = replace(self.policy, max_workers=len(self.services))
+
+    def retire(self) -> None:
+        """Drains every worker, and starts none again."""
+        self.is_retired = True
+        self.policy, self._scale = replace(self.policy, min_workers=0, max_workers=0), Scale()
+        self.resize()
 
     def forgive_failures(self) -> None:
         """From now on a worker that cannot start is tried again, and does not end the fleet."""
@@ -75,13 +105,20 @@ class WorkerPool:
 
     def resize(self) -> None:
         """Adds workers, to start when they are next tended, or drains the newest."""
+        # One that an admin has drained comes back only for the minimum, or for jobs.
+        if num_retired := sum(child.has_retired for child in self.children):
+            kept = max(self._scale.workers - num_retired, self.policy.min_workers)
+            self._scale = replace(self._scale, needed_at=self._scale.needed_at[:kept])
         self.children = [child for child in self.children if not child.has_stopped]
-        for index, service in enumerate(self.services):
-            child = next((each for each in self.children if each.service is service), None)
-            if child is None and index < self._scale.workers:
+        wanted = self._scale.workers
+        for service in self.services[:wanted]:
+            if len(self.active) < wanted and not self._has_worker(service):
                 self.children.append(Child(service, is_proven=self._is_forgiving))
-            elif child is not None and index >= self._scale.workers:
-                child.stop()
+        for child in sorted(self.active, key=lambda it: self.services.index(it.service))[wanted:]:
+            child.stop()
+
+    def _has_worker(self, service: Service) -> bool:
+        return any(child.service is service for child in self.children)
 
     def _replace_frozen(self) -> None:
         """A process that is frozen whole cannot exit by itself, as one with a hung step does."""

@@ -53,6 +53,10 @@ class ServeSettings(ApiSettings, ChoresSettings, WorkerSettings):
         first, count = self.metrics_port, len(self.model) * self.max_workers
         return [first + index if first else first for index in range(count)]
 
+    def metrics_ports_of(self, model_index: int) -> list[int | None]:
+        """They follow from the flags alone, so that one list of targets suits any machine."""
+        return self.metrics_ports[model_index * self.max_workers :][: self.max_workers]
+
     @model_validator(mode="after")
     def _check_metrics_ports(self) -> Self:
         for port in filter(None, self.metrics_ports):

@@ -1,0 +1,1 @@
+"""What the commands that administer a running fleet share."""
