@@ -123,7 +123,7 @@ class JobRow {
     try {
       this.show(await this.#server.json(`${this.#path}/cancel`, "POST"));
     } catch (error) {
-      setText(this.#problem, `Could not cancel it. ${explain(error)}`);
+      setText(this.#problem, `Could not cancel it. ${error.message}`);
     }
   }
 }
@@ -150,7 +150,7 @@ function jobFacts(job) {
     element("div", { className }, element("dt", {}, name), element("dd", {}, value));
   const cause = (name, { code, message }, className) =>
     fact(name, message ? `${code}: ${message}` : code, className);
-  const metadata = Object.entries(job.metadata).map(([name, value]) => `${name}: ${value}`);
+  const metadata = Object.entries(job.metadata ?? {}).map(([name, value]) => `${name}: ${value}`);
   return [
     fact("Created", formatTime(job.created_at)),
     fact("Started after", timeUntil(job, job.started_at)),

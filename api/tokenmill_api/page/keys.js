@@ -85,6 +85,6 @@ async function problemWithKey(key) {
     const { admin, required } = await new Server(key).json("v1/key");
     return admin || required ? "" : "That is not an admin key, and this server needs no other.";
   } catch (error) {
-    return error.status === 401 ? refusal : explain(error);
+    return error.status === 401 ? refusal : error.message;
   }
 }

@@ -44,9 +44,10 @@ async function poll(asked) {
     await refresh(asked);
     classList.remove("stale");
   } catch (error) {
+    if (!(error instanceof ServerError)) reportError(error);
     if (asked.isClosed) return;
     classList.add("stale");
-    if (error.status !== 401) return showHealth(explain(error), "bad");
+    if (error.status !== 401) return showHealth(error.message, "bad");
     if (owner) startOver();
     showHealth("Needs a key", "busy");
     keyView.showRefusal();

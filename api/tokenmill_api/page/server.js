@@ -9,8 +9,6 @@ class ServerError extends Error {
   }
 }
 
-const explain = (error) => (error.status ? error.message : "The server is not answering");
-
 /** The front end, as one key sees it. The key may be null. */
 class Server {
   #closing = new AbortController();
@@ -38,6 +36,10 @@ class Server {
 
   async json(path, method = "GET") {
     const signal = AbortSignal.any([this.#closing.signal, AbortSignal.timeout(POLL_TIMEOUT_MS)]);
-    return (await this.request(path, { method, signal })).json();
+    try {
+      return await (await this.request(path, { method, signal })).json();
+    } catch (error) {
+      throw error.status ? error : new ServerError("The server is not answering");
+    }
   }
 }
