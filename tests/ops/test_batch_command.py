@@ -9,34 +9,24 @@ import subprocess
 
 import pytest
 from rich.console import Console
+from typer.testing import CliRunner
 
-from harness.fleet import Fleet
+from harness.scripted import script_text
 from harness.waiting import free_port
-from tests.api.batches.rig import CHAT, COMPLETIONS, jsonl, row, start_chores, text_of
+from tests.api.batches.rig import CHAT, COMPLETIONS, jsonl, row, text_of
+from tests.ops.batching import Sent, batch_fleet, read, read_table, run, save_table
 from tests.ops.serving import TOKENMILL, environment
 from tokenmill.errors import StartupError
 from tokenmill_ops.batch.client import Client
 from tokenmill_ops.batch.meter import Meter, describe
 from tokenmill_ops.batch.run import run_batch
+from tokenmill_ops.cli import build_app
 
 
 @pytest.fixture(scope="module")
 def mill(tmp_path_factory, card):
-    with Fleet(tmp_path_factory.mktemp("batch-command"), card) as fleet:
-        fleet.start_worker(wait=False)
-        start_chores(fleet, wait=False)
-        fleet.start_api(api_keys=["acme:key", "other:other-key"])
+    with batch_fleet(tmp_path_factory.mktemp("batch-command"), card) as fleet:
         yield fleet
-
-
-def run(url, folder, content, *, key="key", output="out.jsonl"):
-    (folder / "in.jsonl").write_bytes(content)
-    with Client(url, key) as client:
-        return run_batch(client, folder / "in.jsonl", folder / output, None, "24h")
-
-
-def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_an_interrupted_run_reattaches_and_writes_results_in_order(mill, tmp_path):
@@ -79,9 +69,7 @@ def test_failed_rows_keep_their_places_and_are_pointed_out(mill, tmp_path, capsy
     assert not (tmp_path / "out.errors.jsonl").exists()
 
 
-def test_a_run_that_saw_no_reply_finds_its_batch_and_a_changed_file_does_not(
-    mill, tmp_path, monkeypatch
-):
+def test_a_run_that_saw_no_reply_finds_its_batch_also_after_an_edit(mill, tmp_path, monkeypatch):
     created, create = [], Client.create
 
     def lose_reply(*arguments):
@@ -90,7 +78,10 @@ def test_a_run_that_saw_no_reply_finds_its_batch_and_a_changed_file_does_not(
 
     monkeypatch.setattr(Client, "create", lose_reply)
     assert [run(mill.api.url, tmp_path, jsonl([row(name)])) for name in "aab"] == [130] * 3
-    assert created[0] == created[1] != created[2]
+    assert created[0] == created[1] == created[2]
+    monkeypatch.undo()
+    assert run(mill.api.url, tmp_path, jsonl([row("b")])) == 0
+    assert [text_of(line) for line in read(tmp_path / "out.jsonl")] == ["b"]
 
 
 def test_another_key_does_not_cost_the_way_back_to_a_batch(mill, tmp_path, monkeypatch, capsys):
@@ -116,7 +107,7 @@ def test_a_bookmark_that_names_no_caller_opens(mill, tmp_path, capsys):
     assert "no longer has batch_gone" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("suffix", [".tmp", ".batch", ".batch.tmp"])
+@pytest.mark.parametrize("suffix", [".tmp", ".batch", ".batch.tmp", ".unused", ".lock"])
 def test_an_input_is_never_overwritten_by_a_working_file(mill, tmp_path, suffix):
     source = tmp_path / f"out{suffix}"
     source.write_bytes(jsonl([row("a")]))
@@ -156,3 +147,108 @@ def test_the_bar_shows_the_rate_and_the_time_left():
             counts = {"completed": done, "failed": 0, "total": 40}
             meter.show({"status": "in_progress", "request_counts": counts})
     assert re.search(r"━.*20/40 rows, [\d,.]+ rows/s, \S+ left", console.file.getvalue())
+
+
+MOOD = {"type": "object", "properties": {"mood": {"type": "string"}, "score": {"type": "number"}}}
+
+
+@pytest.fixture
+def ask(mill, tmp_path, monkeypatch):
+    """Runs the command on in.csv. Returns its status, what it said, and the rows that it sent."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mood.json").write_text(json.dumps(MOOD))
+    sent = Sent(monkeypatch)
+
+    def ask(*flags, prompt="Mood of: {text}", **variables):
+        words = ["batch", "in.csv", "--prompt", prompt, "-o", "out.csv", "--temperature=0", *flags]
+        variables |= {"TOKENMILL_URL": mill.api.url, "TOKENMILL_API_KEY": "key"}
+        result = CliRunner().invoke(build_app(), words, env=variables, catch_exceptions=False)
+        return result.exit_code, result.stderr, sent.take()
+
+    return ask
+
+
+def mood(word, score=1):
+    return script_text(json.dumps({"mood": word, "score": score}, ensure_ascii=False))
+
+
+def test_a_table_gets_the_schemas_fields_and_its_truncated_rows_are_counted(ask, tmp_path):
+    texts = [mood("glad é", -0.5), mood("very " * 40), mood("=1+1")]
+    save_table("in.csv", [["mood", "text"], *(["-3", text] for text in texts)], delimiter=";")
+    status, said, _ = ask("--schema=mood.json", "--max-tokens=30", "--decimal-comma")
+    assert status == 1 and "2 of 3 rows completed, 0 failed, 1 truncated" in said
+    header, *rows = read_table("out.csv", delimiter=";")
+    assert header == ["mood", "text", "mood_2", "score_2", "batch_error_2", "batch_request_2"]
+    assert [each[:2] for each in rows] == [["-3", text] for text in texts]
+    assert [each[2:4] for each in rows] == [["glad é", "-0,5"], ["", ""], ["'=1+1", "1"]]
+    assert rows[1][4].startswith("Truncated")
+
+    status, _, sent = ask(TOKENMILL_SCHEMA="mood.json", TOKENMILL_MAX_TOKENS="99")
+    assert (status, sent) == (0, ["row 3"])
+    _, *again = read_table("out.csv", delimiter=";")
+    assert again[::2] == rows[::2] and again[1][2] == "very " * 40
+
+    assert ask(prompt="{text}")[::2] == (0, ["row 2", "row 3", "row 4"])
+    assert read_table("out.old-1.csv", delimiter=";")[1:] == again
+    assert ask("--schema=mood.json")[::2] == (0, [])
+    assert read_table("out.csv", delimiter=";")[1:] == again
+
+
+def test_answers_follow_their_rows_through_edits_and_a_spreadsheet(ask, tmp_path):
+    a, b, c, d = map(script_text, ["a\0", *"bcd"])
+    too_long = "word " * 9000
+    save_table("in.csv", [["id", "text"], ["007", a], ["2", too_long], ["3", b], ["4", b]])
+    status, said, _ = ask()
+    assert status == 1 and "The first is row 3: " in said
+    header, *rows = read_table("out.csv")
+    assert header == ["id", "text", "answer", "batch_error", "batch_request"]
+    assert read_table("out.errors.csv") == [header, rows[1]] and "context" in rows[1][3]
+
+    rows[0][0], rows[0][2] = "7", "corrected"
+    saved = [["note", *header], *(["seen", *each] for each in reversed(rows))]
+    save_table("out.csv", saved, delimiter=";")
+    save_table("in.csv", [["id", "text"], ["5", d], ["4", b], ["2", c], ["007", a], ["3", b]])
+    assert ask()[::2] == (0, ["row 2", "row 4"])
+    answers = [(each[0], each[2]) for each in read_table("out.csv")[1:]]
+    assert answers == [("5", "d"), ("4", "b"), ("2", "c"), ("007", "corrected"), ("3", "b")]
+    assert read_table("out.old-1.csv", delimiter=";") == saved
+    assert not (tmp_path / "out.errors.csv").exists() and not (tmp_path / "out.csv.unused").exists()
+
+    status, said, sent = ask(prompt="Tone of: {text}")
+    assert len(sent) == 5 and "5 earlier results fit no row now" in said
+    assert ask()[::2] == (0, [])
+    assert read_table("out.csv")[4][2] == "corrected"
+
+
+def test_a_failed_row_that_was_answered_by_hand_is_kept(ask):
+    save_table("in.csv", [["text"], ["word " * 9000]])
+    assert ask()[0] == 1
+    header, failed = read_table("out.csv")
+    save_table("out.csv", [header, [failed[0], "mine", *failed[2:]]])
+    assert ask()[::2] == (0, [])
+    assert read_table("out.csv")[1][1:3] == ["mine", ""]
+
+
+def test_a_row_that_asks_nothing_keeps_its_place_and_is_not_run(ask, tmp_path):
+    save_table("in.csv", [["id", "text"], ["unit"], ["1", script_text("a")]])
+    status, said, sent = ask()
+    assert (status, sent) == (0, ["row 3"]) and "1 had nothing in the prompt's columns" in said
+    assert ask()[::2] == (0, [])
+    assert [(each[0], each[2]) for each in read_table("out.csv")[1:]] == [("unit", ""), ("1", "a")]
+    assert [path.name for path in tmp_path.glob("out*")] == ["out.csv"]
+
+
+def test_a_table_that_cannot_work_is_refused_before_the_upload(ask, tmp_path, monkeypatch):
+    save_table("in.csv", [["text"], [script_text("a")]])
+    assert ask()[0] == 0
+    monkeypatch.setattr(Client, "upload", None)
+    with pytest.raises(StartupError, match=r"no column 'txet'.*Did you mean {text}"):
+        ask(prompt="{txet}")
+    with pytest.raises(StartupError, match=r"has no model 'huge'. Give --model one of: "):
+        ask("--model=huge")
+    without_answers = [[each[0], *each[2:]] for each in read_table("out.csv")]
+    for cause, rows in (("lost its column 'answer'", without_answers), ("no column", [["a"]])):
+        save_table("out.csv", rows)
+        with pytest.raises(StartupError, match=f"out.csv is in the way: it has {cause}"):
+            ask()
+        assert read_table("out.csv") == rows

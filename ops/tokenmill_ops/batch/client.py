@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, Self
 
 import httpx
@@ -19,6 +19,10 @@ class Unavailable(StartupError):
 
 class NotFound(StartupError):
     """The server has no such file or batch."""
+
+
+class Conflict(StartupError):
+    """The call does not fit the state of its subject."""
 
 
 class Client:
@@ -53,6 +57,13 @@ class Client:
 
     def retrieve(self, batch_id: str) -> dict[str, Any]:
         return self._call("GET", f"/batches/{batch_id}")
+
+    def cancel(self, batch_id: str) -> None:
+        with suppress(Conflict):  # it has just ended
+            self._call("POST", f"/batches/{batch_id}/cancel")
+
+    def models(self) -> list[str]:
+        return [model["id"] for model in self._call("GET", "/models").get("data", [])]
 
     def download(self, file_id: str, target: BinaryIO) -> None:
         with self._open("GET", f"/files/{file_id}/content") as response:
@@ -89,4 +100,4 @@ class Client:
             return StartupError(f"{message} Set TOKENMILL_API_KEY.")
         if status == 429 or status >= 500:
             return Unavailable(message)
-        return NotFound(message) if status == 404 else StartupError(message)
+        return {404: NotFound, 409: Conflict}.get(status, StartupError)(message)

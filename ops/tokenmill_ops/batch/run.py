@@ -1,233 +1,199 @@
-"""From a file of requests to a file of results, however often it is interrupted."""
+"""From an input to its results, however often it is interrupted or edited."""
 
 import hashlib
-import heapq
-import json
-import shutil
-import tempfile
-import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO
 
 import msgspec
 from rich.console import Console
-from rich.progress import wrap_file
 
 from tokenmill.errors import StartupError
-from tokenmill_api.batches.lines import Fault, endpoint_of, read_lines
 from tokenmill_ops.batch.bookmark import Bookmark, load_bookmark
-from tokenmill_ops.batch.client import Client, NotFound, Unavailable
-from tokenmill_ops.batch.meter import Meter
-
-T = TypeVar("T")
+from tokenmill_ops.batch.client import Client, NotFound
+from tokenmill_ops.batch.jsonl import JsonlLayout, read_results
+from tokenmill_ops.batch.layout import Faulty, Layout
+from tokenmill_ops.batch.output import Output
+from tokenmill_ops.batch.paths import bookmark_path, check_paths, locked
+from tokenmill_ops.batch.paths import errors_path as errors_path  # a released name
+from tokenmill_ops.batch.remote import Remote
+from tokenmill_ops.batch.remote import T as T  # a released name
+from tokenmill_ops.batch.stamps import Stamp
+from tokenmill_ops.batch.table import TableLayout, TableOptions
+from tokenmill_ops.batch.worksheet import Origin, Worksheet, worksheet_database
 
 FAILED, INTERRUPTED = 1, 130
 
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
-_ENDPOINT_BY_FIELD = {
-    "messages": "/v1/chat/completions",
-    "input": "/v1/responses",
-    "prompt": "/v1/completions",
-}
-_FIRST_POLL_SECONDS, _POLL_SECONDS, _RETRY_SECONDS = 0.1, 1.0, 1.0
-_LONGEST_OUTAGE_SECONDS = 600
+_RUNNING = ("validating", "in_progress")
+_STOPPED = ("cancelling", "cancelled", "expired")
 _FAULTS_SHOWN = 10
 
 
-def run_batch(client: Client, source: Path, target: Path, endpoint: str | None, window: str) -> int:
-    """Returns the exit status."""
+def run_batch(
+    client: Client,
+    source: Path,
+    target: Path,
+    endpoint: str | None,
+    window: str,
+    *,
+    table: TableOptions | None = None,
+    is_fresh: bool = False,
+) -> int:
+    """Returns the exit status. With `table` the input is a table, and else a file of requests."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
-        _check_paths(source, target)
-        run = _Run(client, console, source, target, endpoint or _find_endpoint(source), window)
+        check_paths(source, target)
+        layout: Layout = (
+            TableLayout(source, target, table, client, console.print)
+            if table
+            else JsonlLayout(source, target, endpoint)
+        )
         client.check()
-        return run.finish(run.follow(run.attach()))
+        with locked(target), worksheet_database() as database:
+            sheet = Worksheet(database, layout.endpoint, has_own_ids=layout.has_own_ids)
+            layout.read_input(sheet)
+            remote = Remote(client, console, target, window)
+            output = Output(target, layout, sheet, remote)
+            is_whole = _Run(remote, sheet, output, source, layout.endpoint).finish(is_fresh)
+        return 0 if is_whole else FAILED
+    except Faulty as faulty:
+        for fault in faulty.args[:_FAULTS_SHOWN]:
+            console.print(f"{source}: {fault}")
+        if len(faulty.args) > _FAULTS_SHOWN:
+            console.print(f"{source}: and at least {len(faulty.args) - _FAULTS_SHOWN} more.")
+        return FAILED
     except KeyboardInterrupt:
         console.print("Interrupted. A batch that was created runs on; run this again to reattach.")
         return INTERRUPTED
     except OSError as error:
         raise StartupError(f"{error.filename or target}: {error.strerror or error}") from None
+    except sqlite3.OperationalError as error:
+        raise StartupError(f"cannot keep the rows in TMPDIR: {error}") from None
 
 
 @dataclass(frozen=True, slots=True)
 class _Run:
-    client: Client
-    console: Console
+    remote: Remote
+    sheet: Worksheet
+    output: Output
     source: Path
-    target: Path
     endpoint: str
-    window: str
 
     @property
     def bookmark_path(self) -> Path:
-        return _beside(self.target, ".batch")
+        return bookmark_path(self.remote.target)
 
-    def attach(self) -> str:
-        """The id of the batch for this file: an earlier run's, or a new one."""
-        with self.source.open("rb") as file:
-            digest = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {self.endpoint}"
+    def say(self, text: str) -> None:
+        self.remote.console.print(text)
+
+    def finish(self, is_fresh: bool) -> bool:
+        """Returns whether every row has a good result."""
         earlier = load_bookmark(self.bookmark_path)
-        if earlier and earlier.digest == digest:
-            try:
-                return self._submit(earlier)
-            except NotFound:
-                self._give_up_on(earlier)
-        elif earlier and earlier.batch_id:
-            self.console.print(f"{self.source} has changed; leaving {earlier.batch_id} as it is.")
-        return self._submit(Bookmark(digest=digest, caller=self.client.caller))
-
-    def follow(self, batch_id: str) -> dict[str, Any]:
-        pause = _FIRST_POLL_SECONDS
-        with Meter(self.console) as meter:
-            while True:
-                batch = self._patiently(lambda: self.client.retrieve(batch_id))
-                meter.show(batch)
-                if batch["status"] in _ENDINGS:
-                    return batch
-                time.sleep(pause := min(pause * 1.25, _POLL_SECONDS))
-
-    def finish(self, batch: dict[str, Any]) -> int:
-        if batch["status"] == "failed":
-            self._report_faults(batch["errors"]["data"])
-        else:
-            self._save(batch)
-            self._report_counts(batch)
+        # An interrupted fresh start has put the old results away already.
+        discards = is_fresh and not (earlier and earlier.is_fresh)
+        if earlier or not discards:
+            self.output.load_unused()
+        if not discards:
+            self.output.load()
+        batch = self._find(earlier, discards) if earlier else None
+        if not (earlier and batch and self._take_over(earlier, batch, discards)):
+            if discards:
+                self.output.start_afresh()
+            self._run_missing(is_fresh)
+        is_whole = self.output.save()
         self.bookmark_path.unlink(missing_ok=True)
-        is_whole = batch["status"] == "completed" and not batch["request_counts"]["failed"]
-        return 0 if is_whole else FAILED
+        return is_whole
 
-    def _give_up_on(self, mark: Bookmark) -> None:
-        if mark.batch_id and mark.caller not in (None, self.client.caller):
-            raise StartupError(
-                f"{mark.batch_id} was created with another URL or key. Use those to reattach, "
-                f"or delete {self.bookmark_path} to start a new batch"
-            )
-        name = mark.batch_id or "the uploaded file"
-        self.console.print(f"The server no longer has {name}; starting anew.")
+    def _find(self, mark: Bookmark, discards: bool) -> dict[str, Any] | None:
+        if not (mark.batch_id or mark.file_id):
+            return None
+        try:
+            return self.remote.retrieve(mark.batch_id or self.remote.create(mark))
+        except NotFound:
+            is_anothers = mark.caller not in (None, self.remote.client.caller)
+            if mark.batch_id and is_anothers and not discards:
+                raise StartupError(
+                    f"{mark.batch_id} was created with another URL or key. Use those to reattach, "
+                    f"or delete {self.bookmark_path} to start a new batch"
+                ) from None
+            name = mark.batch_id or "the uploaded file"
+            self.say(f"The server no longer has {name}; starting anew.")
+            return None
 
-    def _submit(self, mark: Bookmark) -> str:
-        if mark.batch_id:
-            self.client.retrieve(mark.batch_id)
-            self.console.print(f"Reattached to {mark.batch_id}.")
-            return mark.batch_id
-        mark.save(self.bookmark_path)
-        file_id = mark.file_id = mark.file_id or self._patiently(lambda: self._upload(mark.key))
-        mark.save(self.bookmark_path)
-        key = f"{mark.key}-batch"
-        mark.batch_id = self._patiently(
-            lambda: self.client.create(file_id, self.endpoint, self.window, key)
-        )
-        mark.save(self.bookmark_path)
-        self.console.print(f"Created {mark.batch_id}.")
-        return mark.batch_id
+    def _take_over(self, mark: Bookmark, batch: dict[str, Any], discards: bool) -> bool:
+        """Collects an earlier run's batch. Returns whether this run ends with it."""
+        batch_id, status = batch["id"], batch["status"]
+        self.say(f"Reattached to {batch_id}.")
+        is_current = self._recall_requests(mark, batch_id) and not discards
+        is_outdated = discards or not (is_current or self.sheet.needs_all_of(batch_id))
+        if is_outdated and status in _RUNNING:
+            self.say("Not all of it is still wanted. Cancelling it, and keeping its finished rows.")
+            self.remote.cancel(batch_id)
+        ended = self.remote.follow(batch_id)
+        if ended["status"] == "failed" and not is_current:
+            return False
+        self._collect(ended)
+        if is_current and status not in _STOPPED:
+            return True
+        if ended["status"] == "cancelled" and status in _RUNNING and not is_outdated:
+            return True  # somebody has just asked for the work to stop
+        self.output.hold_results()
+        self.sheet.match()
+        return False
 
-    def _upload(self, key: str) -> str:
-        name = self.source.name.encode(errors="replace").decode()
-        with self.source.open("rb") as file, ExitStack() as stack:
-            shown: BinaryIO = file
-            if self.console.is_terminal:
-                size = self.source.stat().st_size
-                bar = wrap_file(file, size, description="uploading", console=self.console)
-                shown = stack.enter_context(bar)
-            return self.client.upload(name, shown, f"{key}-file")
+    def _recall_requests(self, mark: Bookmark, batch_id: str) -> bool:
+        """Notes what the batch was asked. Returns whether that is what this run would ask."""
+        if mark.digest == self._encode_missing():
+            self.sheet.note_rows_sent(batch_id, only_missing=True)
+            return True
+        with self.source.open("rb") as file:
+            whole = f"{hashlib.file_digest(file, 'sha256').hexdigest()} {self.endpoint}"
+        if mark.digest == whole:  # release 1 sent the input as it is
+            self.sheet.note_rows_sent(batch_id, only_missing=False)
+            return True
+        self.sheet.note_sent(batch_id, self.remote.requests_of(batch_id))
+        return False
 
-    def _save(self, batch: dict[str, Any]) -> None:
-        """Every row has a line in the output. The failed ones are in the errors file too."""
-        with (
-            self._download(batch["output_file_id"]) as output,
-            self._download(batch["error_file_id"]) as errors,
-        ):
-            draft = _beside(self.target, ".tmp")
-            with draft.open("wb") as merged:
-                # A line starts with its id, and the ids sort by row.
-                merged.writelines(heapq.merge(output, errors))
-            draft.replace(self.target)
-            errors_path(self.target).unlink(missing_ok=True)
-            if batch["error_file_id"]:
-                errors.seek(0)
-                with errors_path(self.target).open("wb") as kept:
-                    shutil.copyfileobj(errors, kept)
+    def _run_missing(self, is_fresh: bool) -> None:
+        good, total = self.sheet.count()
+        if good or self.sheet.count_unused():
+            self.say(f"{good:,} of {total:,} rows have a result already; {total - good:,} to run.")
+        if good == total:
+            return
+        with self.remote.scratch_file() as file:
+            digest, caller = self._encode_missing(file), self.remote.client.caller
+            mark = Bookmark(digest=digest, caller=caller, is_fresh=is_fresh)
+            self.remote.upload(mark, self.source.name, file)
+        batch_id = self.remote.create(mark)
+        self.sheet.note_rows_sent(batch_id, only_missing=True)
+        self._collect(self.remote.follow(batch_id))
 
-    def _download(self, file_id: str | None) -> BinaryIO:
-        file = cast(BinaryIO, tempfile.TemporaryFile(dir=self.target.parent))  # noqa: SIM115
+    def _encode_missing(self, file: BinaryIO | None = None) -> str:
+        """Writes the batch file of the rows without a good result, and returns its digest."""
+        digest, encode = hashlib.sha256(), msgspec.json.encode
+        shape = b'{"custom_id":%b,"method":"POST","url":%b,"body":%b}\n'
+        for custom_id, body in self.sheet.missing():
+            digest.update(line := shape % (encode(custom_id), encode(self.endpoint), body))
+            if file:
+                file.write(line)
+        return f"{digest.hexdigest()} {self.endpoint}"
 
-        def attempt(file_id: str) -> None:
-            file.seek(0)
-            file.truncate()
-            self.client.download(file_id, file)
+    def _collect(self, batch: dict[str, Any]) -> None:
+        def stamp(result: dict[str, Any]) -> Stamp | None:
+            request = self.sheet.sent(batch["id"], result["custom_id"])
+            return request.stamp(result) if request else None
 
-        if file_id:
+        if batch["status"] == "failed":
+            self.bookmark_path.unlink(missing_ok=True)
+            raise Faulty(*(fault["message"] for fault in batch["errors"]["data"]))
+        for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
             try:
-                self._patiently(lambda: attempt(file_id))
+                with self.remote.download(file_id) as file:
+                    self.sheet.add_results(read_results(file, stamp), Origin.BATCH)
             except NotFound as error:
+                self.output.hold_results()
                 self.bookmark_path.unlink(missing_ok=True)
                 raise StartupError(f"{error} Run this again to start a new batch.") from None
-        file.seek(0)
-        return file
-
-    def _report_counts(self, batch: dict[str, Any]) -> None:
-        counts, say = batch["request_counts"], self.console.print
-        say(f"{counts['completed']:,} of {counts['total']:,} rows completed: {self.target}")
-        if counts["failed"]:
-            with errors_path(self.target).open("rb") as errors:
-                first = msgspec.json.decode(errors.readline())
-            say(f"{counts['failed']:,} failed: see {errors_path(self.target)}")
-            say(f"The first is {first['custom_id']!r}: {first['error']['message']}")
-
-    def _report_faults(self, faults: list[dict[str, Any]]) -> None:
-        for fault in faults[:_FAULTS_SHOWN]:
-            self.console.print(f"{self.source}: {fault['message']}")
-        if len(faults) > _FAULTS_SHOWN:
-            self.console.print(f"{self.source}: and at least {len(faults) - _FAULTS_SHOWN} more.")
-
-    def _patiently(self, call: Callable[[], T]) -> T:
-        """A batch outlasts a restart of the server, so its client does too."""
-        gives_up_at = None
-        while True:
-            try:
-                return call()
-            except Unavailable as error:
-                if gives_up_at is None:
-                    gives_up_at = time.monotonic() + _LONGEST_OUTAGE_SECONDS
-                    self.console.print(f"Trying again: {error}")
-                elif time.monotonic() > gives_up_at:
-                    raise StartupError(f"{error} Run this again to reattach.") from None
-            time.sleep(_RETRY_SECONDS)
-
-
-def errors_path(target: Path) -> Path:
-    return target.with_name(f"{target.stem}.errors{target.suffix}")
-
-
-def _beside(target: Path, suffix: str) -> Path:
-    return target.with_name(target.name + suffix)
-
-
-def _check_paths(source: Path, target: Path) -> None:
-    """Now, and not after a night's work."""
-    if not source.is_file():
-        raise StartupError(f"{source} is not a file")
-    if not target.parent.is_dir():
-        raise StartupError(f"the output's folder {target.parent} does not exist")
-    if target.exists() and not target.is_file():
-        raise StartupError(f"the output {target} must be an ordinary file")
-    companions = [_beside(target, suffix) for suffix in (".tmp", ".batch", ".batch.tmp")]
-    for written in (target, errors_path(target), *companions):
-        if written.exists() and written.samefile(source):
-            raise StartupError(f"the results would overwrite {source}: choose another output")
-
-
-def _find_endpoint(source: Path) -> str:
-    with source.open("rb") as file, closing(read_lines(file)) as lines:
-        first = next(lines, Fault("empty_file", "The file has no rows."))
-    if isinstance(first, Fault):
-        raise StartupError(f"{source}: {first.message}")
-    if first.url:
-        return endpoint_of(first.url)
-    for name, endpoint in _ENDPOINT_BY_FIELD.items():
-        if name in json.loads(first.body):
-            return endpoint
-    raise StartupError(f"{source}: line {first.number} has no 'url'; give --batch-endpoint")
+            except ValueError as error:
+                raise StartupError(f"the server's file {file_id} is damaged: {error}") from None
