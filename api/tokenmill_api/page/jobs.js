@@ -129,12 +129,13 @@ class JobRow {
 }
 
 function jobCells(job) {
+  const tenant = job.tenant ?? ""; // only an admin is told
   const properties = { className: "badge", title: (job.error ?? job.waiting_reason)?.message ?? "" };
   const status = element("span", properties, job.status.replace("_", " "));
   status.dataset.tone = TONE_OF_STATUS[job.status] ?? "";
   return [
     cell("", status),
-    element("td", { className: "tenant clipped", title: job.tenant }, job.tenant),
+    element("td", { className: "tenant clipped", title: tenant }, tenant),
     element("td", { className: "from-tablet clipped", title: job.model }, shortName(job.model)),
     cell("from-desktop", job.url.replace("/v1/", "")),
     cell("from-desktop", job.lane),
@@ -152,6 +153,8 @@ function jobFacts(job) {
     fact(name, message ? `${code}: ${message}` : code, className);
   const metadata = Object.entries(job.metadata ?? {}).map(([name, value]) => `${name}: ${value}`);
   return [
+    job.waiting_reason && cause("Waiting", job.waiting_reason, "whole"),
+    job.error && cause("Error", job.error, "whole error"),
     fact("Created", formatTime(job.created_at)),
     fact("Started after", timeUntil(job, job.started_at)),
     fact("First token after", timeUntil(job, job.first_token_at)),
@@ -162,13 +165,11 @@ function jobFacts(job) {
     fact("Attempts", formatCount(job.attempts)),
     fact("Tokens", formatCount(job.progress.generated_tokens)),
     fact("Worker", job.worker ?? "–"),
-    fact("Tenant", job.tenant),
+    job.tenant && fact("Tenant", job.tenant),
     fact("Lane", job.lane),
     fact("Endpoint", job.url, "double"),
     fact("Model", job.model, "double"),
     fact("Id", job.id, "whole"),
     metadata.length > 0 && fact("Metadata", metadata.join("\n"), "whole"),
-    job.waiting_reason && cause("Waiting", job.waiting_reason, "whole"),
-    job.error && cause("Error", job.error, "whole error"),
   ].filter(Boolean);
 }

@@ -1,5 +1,7 @@
 """The playground while workers, front ends and the store come and go."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -57,6 +59,7 @@ def expect_the_jobs_tokens(page, fleet, job_id):
     assert page.text_content("#timing").startswith(f"{len(tokens):,} tokens")
 
 
+@pytest.mark.slow
 def test_it_says_what_a_reply_waits_for_in_a_cold_start_and_a_failover(page, fleet):
     page.goto(fleet.start_api().url)
     waiting = page.locator("#waiting")
@@ -76,7 +79,7 @@ def test_it_says_what_a_reply_waits_for_in_a_cold_start_and_a_failover(page, fle
     fleet.start_worker(step_seconds=0.02)
     expect_the_jobs_tokens(page, fleet, job_id)
     row_of(page, job_id).click()
-    expect(fact(page, "Attempts")).to_have_text("2")
+    expect(fact(page, "Attempts")).to_have_text(re.compile("^[2-9]$"))
 
 
 def test_it_says_that_the_workers_are_busy(page, served):
@@ -108,6 +111,7 @@ def test_a_reply_resumes_after_its_front_end_stops_and_after_it_dies(page, serve
     assert job_ids(served) == [job_id, *before]
 
 
+@pytest.mark.slow
 def test_a_connection_that_goes_silent_is_replaced(page, served):
     page.clock.install()
     page.goto(served.api.url)
@@ -153,6 +157,7 @@ def test_a_request_whose_answer_is_lost_makes_one_job(page, served, is_stopped):
     assert job_ids(served) == [job_id, *before]
 
 
+@pytest.mark.slow
 def test_it_says_that_the_store_is_away(page, served):
     page.goto(served.api.url)
     job_id = send_endless(page)

@@ -151,6 +151,7 @@ def test_the_status_page_works_behind_a_proxy(page, rig):
     expect(page.locator("#reply")).to_have_text("Through the proxy")
 
 
+@pytest.mark.slow
 def test_swagger_ui_calls_the_api_through_a_proxy(page, rig):
     page.goto(f"{rig.foreign}/mill/docs#/system/health_health_get")
     page.click(".try-out__btn")

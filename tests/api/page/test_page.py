@@ -177,6 +177,7 @@ def test_a_row_opens_to_its_timings_attempts_and_error(page, served):
     expect(fact(page, "Ended after")).to_have_text(DURATION)
     expect(fact(page, "Model")).to_have_text(f"{MODEL}<b>")
     expect(page.get_by_role("button", name="Cancel job")).to_be_hidden()
+    assert not re.search("undefined|null|NaN", page.text_content("#jobs"))
     row_of(page, failed["id"]).click()
     expect(page.locator(".details")).to_have_count(0)
 
