@@ -3,13 +3,25 @@
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from tokenmill.logs import printable
 
 _PIPE_COLUMNS = 4096
+_NARROWEST_FOLD = 8
+_GAP = 2
+
+
+class _WholeTable(Table):
+    """Overflows a terminal that is too narrow, where rich would leave columns out."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        least = sum((column.min_width or 0) + _GAP for column in self.columns) - _GAP
+        return super().__rich_console__(
+            console, options.update_width(max(options.max_width, least))
+        )
 
 
 def open_console() -> Console:
@@ -26,17 +38,17 @@ def make_table(
     """
     # A plain string would be read as rich's markup, and an escape code by the terminal.
     cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = _WholeTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate((*names, *figures)):
         is_figure = index >= len(names)
         is_whole = is_figure or index == 0
-        widest = max([len(heading), *(row[index].cell_len for row in cells if is_whole)])
+        widest = max((row[index].cell_len for row in cells), default=0)
         table.add_column(
             heading,
             justify="right" if is_figure else "left",
             overflow="fold",
             no_wrap=is_whole,
-            min_width=widest,
+            min_width=max(len(heading), widest if is_whole else min(widest, _NARROWEST_FOLD)),
         )
     for row in cells:
         table.add_row(*row)

@@ -19,6 +19,7 @@ from tokenmill_ops.commands.jobs import JobListSettings
 
 HOSTILE = "[/bold][red]x:smile:\x1b[2J\nStatus"
 SHOWN = r"[/bold][red]x:smile:\x1b[2J\nStatus"
+NARROW_TERMINAL = {"TTY_COMPATIBLE": "1", "COLUMNS": "40", "NO_COLOR": "1"}
 SHORT = {"model": MODEL, "prompt": "a", "max_tokens": 3, "ignore_eos": True}
 
 
@@ -78,8 +79,9 @@ def test_jobs_are_listed_across_pages_some_of_which_are_empty(running, admin, mo
     assert ids("--limit=5") == everything[:5]
     assert ids("--status=cancelled", "--limit=1") == newest_first[-1:]
     assert ids("--status=failed") == []
-    table = rows(admin.text("jobs", "list"))
-    assert [newest_first[0], "many", "idle", "queued"] in [row[:4] for row in table]
+    for commands in (admin, commands_with(running, "root", **NARROW_TERMINAL)):
+        table = rows(commands.text("jobs", "list"))
+        assert [newest_first[0], "many", "idle", "queued"] in [row[:4] for row in table]
 
 
 def test_every_status_can_be_asked_for():
@@ -204,7 +206,7 @@ def test_a_worker_is_drained_by_the_id_that_a_narrow_terminal_shows(running, adm
     wait_for(worker.is_ready)
     running.http.headers["authorization"] = "Bearer root"
     worker_id = wait_for(running.live_workers)[worker.pid]["id"]
-    narrow = commands_with(running, "root", TTY_COMPATIBLE="1", COLUMNS="40", NO_COLOR="1")
+    narrow = commands_with(running, "root", **NARROW_TERMINAL)
     assert worker_id in narrow.text("status").split()
     assert admin.json("workers", "drain", worker_id)["status"] == "draining"
     wait_for_equal(lambda: worker.is_alive, False, "the worker to leave")

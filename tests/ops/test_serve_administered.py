@@ -139,7 +139,7 @@ def test_a_restart_serves_what_an_admin_left_even_beside_a_broken_model(tmp_path
     assert not list(data_dir.glob("serve-*"))
     with serving(tmp_path, model_flag, *FLAGS) as fleet:
         fleet.wait_for_output(r"restarting worker 0 of broken .*safetensors")
-        fleet.wait_for_output(r'curl .*\n.*"model": "sound"')
+        assert fleet.wait_for_output(r'curl .*\n.*"model": "(\w+)"')[1] == "sound"
         admin.text("models", "remove", "broken")
         assert finish(fleet, job_id) == finish(fleet, submit(fleet, "sound")) == "completed"
         kept = workers_of(fleet, "sound")

@@ -29,5 +29,5 @@ def _fields(job: Record) -> Iterator[tuple[str, object]]:
     for label, name in (("Waiting", "waiting_reason"), ("Error", "error")):
         if cause := job.get(name):
             yield label, f"{cause['code']}: {cause['message']}"
-    for name, value in (job["metadata"] or {}).items():
+    for name, value in (job.get("metadata") or {}).items():
         yield "Metadata", f"{name} = {value}"

@@ -108,7 +108,7 @@ class ModelFollower:
                 self._causes[model] = str(error)
                 logger.warning("%s gets no workers here, and its jobs wait: %s", model.name, error)
             return
-        logger.info("%s may now have up to %d workers", model.name, pool.policy.max_workers)
+        logger.info("now running workers for %s, at most %d", model.name, pool.policy.max_workers)
         self._causes.pop(model, None)
         self._staffed[model] = pool
         self.pools.append(pool)

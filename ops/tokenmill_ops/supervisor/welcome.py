@@ -13,7 +13,8 @@ from tokenmill_ops.admin.settings import AdminSettings
 def offer_request(url: str, has_chat: Mapping[str, bool], roster: Roster, needs_key: bool) -> str:
     """`has_chat` is for the models of the flags. Every model takes a completion."""
     served = {name: chat for name, chat in has_chat.items() if name not in roster.models}
-    served |= {name: False for name, model in roster.models.items() if not model.is_removed}
+    oldest_first = sorted(roster.models.values(), key=lambda model: model.at)
+    served |= {model.name: False for model in oldest_first if not model.is_removed}
     if not served:
         return "An admin has removed every model. Add one with `tokenmill models add NAME=SOURCE`."
     model = next(iter(served))
