@@ -22,6 +22,11 @@ from tests.api.page.rig import (
 
 NAME = f"{MODEL}<b>"
 LONG_TENANT = "t" * 64
+NOTE_JOBS = """() => {
+  const jobs = document.getElementById("jobs");
+  window.shown = jobs.textContent;
+  new MutationObserver(() => (shown += jobs.textContent)).observe(jobs, { childList: true });
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -108,9 +113,13 @@ def test_another_key_clears_the_page_and_cancels_its_reply(page, served):
     page.route("**/v1/jobs?*", lambda route: late.append(route), times=1)
     while not late:
         page.wait_for_timeout(20)
-    enter(page, add_key(served, "globex")["key"], "Key of globex")
+    enter(page, add_key(served, "globex")["key"])
+    expect(page.locator("#key-dialog")).to_be_hidden()
+    page.evaluate(NOTE_JOBS)
     late[0].continue_()
+    expect(page.locator("#key-owner")).to_have_text("Key of globex")
     expect(page.locator("#jobs")).to_have_text("No jobs yet.")
+    assert job_id not in page.evaluate("shown")
     assert job_of_anyone(served, job_id)["status"] == "cancelled"
     expect_nothing_of_a_tenants(page)
 
