@@ -215,7 +215,7 @@ def test_answers_follow_their_rows_through_edits_and_a_spreadsheet(ask, tmp_path
     assert not (tmp_path / "out.errors.csv").exists() and not (tmp_path / "out.csv.unused").exists()
 
     status, said, sent = ask(prompt="Tone of: {text}")
-    assert len(sent) == 5 and "5 earlier results fit no row now" in said
+    assert len(sent) == 5 and "fit no row now: 5," in said
     assert ask()[::2] == (0, [])
     assert read_table("out.csv")[4][2] == "corrected"
 

@@ -103,13 +103,13 @@ class Output:
         )
         if counts[EMPTY]:
             say(f"{counts[EMPTY]:,} had nothing in the prompt's columns, and were not run.")
-        for kind, what in ((BROKEN, "before their format was complete"), (CUT, "in free text")):
+        for kind, what in ((BROKEN, "under a format"), (CUT, "in free text")):
             if counts[kind]:
                 say(f"{counts[kind]:,} reached the token limit {what}. The first is {firsts[kind]}")
         if truncated:
             say("Raise max_tokens and run this again: rows that completed will not run.")
         if unused := self._sheet.count_unused():
-            say(f"{unused:,} earlier results fit no row now: kept in {unused_path(self._path)}")
+            say(f"Earlier results that fit no row now: {unused:,}, in {unused_path(self._path)}")
         if failed:
             say(f"{failed:,} failed: see {errors_path(self._path)}")
             say(f"The first is {firsts[FAILED]}")
