@@ -95,6 +95,7 @@ services:
     environment:
       <<: *submitter-environment
       TOKENMILL_API_KEYS:
+      TOKENMILL_ADMIN_KEYS:
       TOKENMILL_TENANT_MAX_QUEUED_JOBS:
       TOKENMILL_TENANT_TOKENS_PER_MINUTE:
     healthcheck:

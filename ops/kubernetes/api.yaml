@@ -29,6 +29,9 @@ spec:
             - name: TOKENMILL_API_KEYS
               valueFrom:
                 secretKeyRef: {name: tokenmill, key: api-keys}
+            - name: TOKENMILL_ADMIN_KEYS
+              valueFrom:
+                secretKeyRef: {name: tokenmill, key: admin-keys, optional: true}
             - name: TOKENMILL_WEBHOOKS
               valueFrom:
                 secretKeyRef: {name: tokenmill, key: webhooks, optional: true}

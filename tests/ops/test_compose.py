@@ -48,13 +48,14 @@ def test_publishing_elsewhere_makes_the_front_end_insist_on_keys():
 
 
 def test_settings_reach_the_services_that_need_them_and_no_others():
-    containers = compose_containers(TOKENMILL_MODEL="a/b", TOKENMILL_API_KEYS="team:key")
+    keys = {"TOKENMILL_API_KEYS": "team:key", "TOKENMILL_ADMIN_KEYS": "root-key"}
+    containers = compose_containers(TOKENMILL_MODEL="a/b", **keys)
 
     def holders(value):
         return {name for name, each in containers.items() if value in each.variables.values()}
 
     assert holders("a/b") == {"api", "chores", "worker", "gpu-worker", "vllm", "vllm-worker"}
-    assert holders("team:key") == {"api"}
+    assert holders("team:key") == holders("root-key") == {"api"}
 
 
 @pytest.mark.parametrize("name", ["worker", "gpu-worker"])
