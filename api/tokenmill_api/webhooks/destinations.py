@@ -41,7 +41,8 @@ def parse_destinations(entries: Sequence[str]) -> dict[str, Destination]:
             if destination.url != url:
                 raise ValueError(f"gives the tenant {tenant!r} a second URL")
         except ValueError as error:
-            raise StartupError(f"entry {number} of TOKENMILL_WEBHOOKS {error}") from None
+            hint = ". If a URL has a comma, make the variable a JSON array" if number > 1 else ""
+            raise StartupError(f"entry {number} of TOKENMILL_WEBHOOKS {error}{hint}") from None
         destination.keys.append(key)
     return destinations
 

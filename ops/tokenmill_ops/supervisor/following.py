@@ -84,7 +84,7 @@ class ModelFollower:
             return False
         noticed_at = self._removed_at.setdefault(removed, time.monotonic())
         seconds = time.monotonic() - noticed_at
-        if any(lane.unfinished for lane in (await read_pool(store, removed.pool)).lanes):
+        if (await read_pool(store, removed.pool)).unfinished:
             return True
         if seconds > _WATCH_SECONDS:
             self._emptied.add(removed)

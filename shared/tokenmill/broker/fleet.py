@@ -95,6 +95,10 @@ class PoolState:
     """All that have died or hung, or lost their engines."""
 
     @property
+    def unfinished(self) -> int:
+        return sum(lane.unfinished for lane in self.lanes)
+
+    @property
     def backlog(self) -> list[LaneState]:
         """The lanes, less the jobs for which more workers of the same kind would do nothing."""
         return [lane.without_unserved() for lane in self.lanes]

@@ -274,6 +274,8 @@ def test_a_model_is_added_and_removed_for_front_ends_and_chores(office, tmp_path
     wait_for(lambda: len(listed(there, "/v1/models")) == 1, "the removal at the other front end")
     models = [(it["status"], it["unfinished_jobs"]) for it in listed(admin, "/v1/admin/models")]
     assert models[1:] == [("removed", 1)]
+    too_early = admin.post("/v1/admin/models", json={"model": f"team/second={tmp_path / 'm'}"})
+    assert code_of(too_early) == (409, "model_exists") and "1 jobs left" in too_early.text
     worker.thaw()
     assert http.get(f"/v1/jobs/{accepted}?wait=30").json()["status"] == "completed"
     later = client_of(fleet.start_api(admin_keys=[ADMIN_KEY]), ADMIN_KEY)

@@ -19,6 +19,7 @@ from tokenmill_api.http.context import follower_of, front_end, read_json
 from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.streaming import json_response
 from tokenmill_api.jobs.pools import Pool
+from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ async def add_model(request: Request) -> Response:
         await follower.read()
         if not _is_there(request, new):
             model = await asyncio.to_thread(follower.models.open, new.flag)
+            await _check_no_jobs_are_left(front_end(request).pools.of_shard(new.pool), model)
             await put_model(front_end(request).store, new)
             logger.info("an admin has added the model %s", new.flag)
             await follower.read()
@@ -106,6 +108,15 @@ def _is_there(request: Request, new: StoredModel) -> bool:
     return False
 
 
+async def _check_no_jobs_are_left(removed: Pool | None, new: ServedModel) -> None:
+    """Those of a removed model would be stranded by other files under its name."""
+    if removed is None or removed.model.card.folder.resolve() == new.card.folder.resolve():
+        return
+    if count := (await removed.state()).unfinished:
+        message = f"The removed model of this name has {count} jobs left. Wait, or cancel them."
+        raise RequestError(message, param="model", status=409, code="model_exists")
+
+
 async def _describe_all(request: Request) -> dict[str, dict[str, Any]]:
     follower, pools = follower_of(request), front_end(request).pools
     await follower.arrange_models()
@@ -123,6 +134,6 @@ async def _describe_all(request: Request) -> dict[str, dict[str, Any]]:
             "origin": "admin" if stored and stored.source else "flag",
             "status": "removed" if is_removed else "serving" if pools.serves(name) else "loading",
             "live_workers": len(state.workers) if state else None,
-            "unfinished_jobs": sum(lane.unfinished for lane in state.lanes) if state else None,
+            "unfinished_jobs": state.unfinished if state else None,
         }
     return described
