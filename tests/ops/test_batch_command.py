@@ -238,6 +238,21 @@ def test_a_row_that_asks_nothing_keeps_its_place_and_is_not_run(ask, tmp_path):
     assert [path.name for path in tmp_path.glob("out*")] == ["out.csv"]
 
 
+def test_rows_that_ask_the_same_keep_their_own_answers_and_a_cleared_one_runs_again(ask):
+    same, silent = script_text("fine"), script_text(" ")
+    rows = [["1", same], ["2", silent], ["3", same], ["4", script_text("b")]]
+    save_table("in.csv", [["id", "text"], *rows])
+    assert ask()[0] == 0
+    header, *written = read_table("out.csv")
+    written[2][2], written[3][2] = "corrected", ""
+    save_table("out.csv", [header, *reversed(written)])
+    assert ask()[::2] == (0, ["row 5"])
+    assert [each[2] for each in read_table("out.csv")[1:]] == ["fine", " ", "corrected", "b"]
+    save_table("in.csv", [["id", "text"], rows[2]])
+    assert ask()[::2] == (0, [])
+    assert read_table("out.csv")[1][2] == "corrected"
+
+
 def test_a_table_that_cannot_work_is_refused_before_the_upload(ask, tmp_path, monkeypatch):
     save_table("in.csv", [["text"], [script_text("a")]])
     assert ask()[0] == 0

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -26,14 +27,16 @@ def load(folder, content, prompt="{text}", models=("small",), **options):
     """The prompts, and the output if every answer is "ok"."""
     source = folder / "in.csv"
     source.write_bytes(content if isinstance(content, bytes) else content.encode())
-    server = SimpleNamespace(models=lambda: list(models))
+    server = SimpleNamespace(
+        models=lambda: list(models), default_model=lambda: None if models[1:] else models[0]
+    )
     layout = TableLayout(source, folder / "out.csv", TableOptions(prompt, **options), server, print)
     answer = Result("", Stamp("0" * 20, "1"), b'{"columns": {"answer": "ok"}}')
     with worksheet_database() as database:
         layout.read_input(sheet := Worksheet(database, layout.endpoint, has_own_ids=False))
         prompts = [json.loads(body)["messages"][-1]["content"] for _, body in sheet.missing()]
         rows = [layout.render(cells, answer).text for cells, _ in sheet.merged()]
-    return prompts, "".join([layout.heading(), *rows]).replace(str(answer.stamp), "STAMP")
+    return prompts, re.sub(rf"{answer.stamp}-a\w{{8}}", "STAMP", "".join([layout.heading(), *rows]))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,7 @@ def load(folder, content, prompt="{text}", models=("small",), **options):
         ',a,a, text\u00a0\n0,1,2,"é, b"\n1,1,2,c;d\n',
         'id, text\n1, "é, b"\n2, c;d\n',
         'Reviews,\n,\nid,text\n1,"é, b"\n2,c;d\n',
+        'text,,\n,,\nid,text,stars\n1,"é, b",5\n2,c;d,1\n',
         'ID,TEXT\n1,"é, b"\n2,c;d\nTotal,\n',
         'Text,text\n1,"é, b"\n2,c;d\n',
         "text\né, b\nc;d\n",
@@ -119,6 +123,14 @@ def test_another_encoding_is_refused_until_it_is_named(folder, encoding):
 def test_a_table_is_refused_with_its_cause(folder, content, cause):
     with pytest.raises(StartupError, match=cause):
         load(folder, content)
+
+
+@pytest.mark.parametrize("cells", [['"so good', "ok", 'size 5"'], ['"Great" he said'], ['"a', "b"]])
+def test_a_file_with_tabs_whose_quotes_are_text_is_refused_until_that_is_said(folder, cells):
+    content = "".join(f"{number}\t{cell}\n" for number, cell in enumerate(["text", *cells]))
+    with pytest.raises(StartupError, match=r"line 2 .*--quotes text"):
+        load(folder, content)
+    assert load(folder, content, quotes="text")[0] == cells
 
 
 def test_several_models_need_a_choice(folder):

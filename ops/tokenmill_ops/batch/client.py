@@ -65,6 +65,11 @@ class Client:
     def models(self) -> list[str]:
         return [model["id"] for model in self._call("GET", "/models").get("data", [])]
 
+    def default_model(self) -> str | None:
+        """The one that answers a request which names none."""
+        models = self._call("GET", "/models").get("data", [])
+        return next((it["id"] for it in models if it.get("is_default", len(models) == 1)), None)
+
     def download(self, file_id: str, target: BinaryIO) -> None:
         with self._open("GET", f"/files/{file_id}/content") as response:
             target.writelines(response.iter_bytes())

@@ -9,9 +9,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from tokenmill.errors import StartupError
+
+Quotes: TypeAlias = Literal["csv", "text"]
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udc00"  # a line that held it would have been refused
@@ -50,25 +52,44 @@ class CsvFile:
     has_sep_line: bool = False
     has_spaces: bool = False
     """After each delimiter, as people type a table."""
+    quotes: Quotes | None = None
+    """Whether they enclose cells or are text, as in some files with tabs. Unsaid, they enclose."""
 
     def rows(self) -> Generator[Row]:
         """Those that are not blank."""
         csv.field_size_limit(_LONGEST_CELL)
+        tabs: list[int] = []  # in each line of the row that is being read
+
+        def counting_tabs(lines: Iterable[str]) -> Iterator[str]:
+            for line in lines:
+                tabs.append(line.count("\t"))
+                yield line
+
         with closing(self._lines()) as lines:
             reader = csv.reader(
-                itertools.islice(lines, self.has_sep_line, None),
+                counting_tabs(itertools.islice(lines, self.has_sep_line, None)),
                 delimiter=self.delimiter,
+                quoting=csv.QUOTE_NONE if self.quotes == "text" else csv.QUOTE_MINIMAL,
                 skipinitialspace=self.has_spaces,
                 strict=True,
             )
+            is_in_doubt, row_tabs = self.delimiter == "\t" and not self.quotes, 0
             for number in itertools.count(1):
                 line = reader.line_num + 1 + self.has_sep_line
+                tabs.clear()
                 try:
                     cells = next(reader)
                 except StopIteration:
                     return
                 except csv.Error as error:
                     raise Unreadable(self.path, _explain_quotes(line, error)) from None
+                if is_in_doubt and row_tabs and len(tabs) > 1 and set(tabs) == {row_tabs}:
+                    raise Unreadable(
+                        self.path,
+                        f"a quote on line {line} makes one row of {len(tabs)} lines that each look "
+                        "like a row. Give --quotes text if they are rows, and else --quotes csv",
+                    )
+                row_tabs = max(row_tabs, len(cells) - 1)
                 if any(map(has_text, cells)):
                     yield Row(number, cells)
 
@@ -93,9 +114,11 @@ class CsvFile:
         if not found:
             raise faults[0] if faults else Unreadable(self.path, "the file has no rows")
 
-        def rank(pair: tuple[CsvFile, Row]) -> tuple[int, int, int]:
+        def rank(pair: tuple[CsvFile, Row]) -> tuple[int, bool, int, int]:
             number, cells = pair[1]
-            return (points := score(cells)), -number if points else 0, len(cells)
+            # A title may be the name of a column too. A spreadsheet pads it with empty cells.
+            is_title = len(cells) > 1 and _is_title(pair[1])
+            return (points := score(cells)), not is_title, -number if points else 0, len(cells)
 
         file, header = max(found, key=rank)
         if faults and not score(header.cells) and len(header.cells) == 1:
@@ -173,5 +196,5 @@ def _explain_quotes(line: int, error: csv.Error) -> str:
         fault = "a quote that is never closed"
     return (
         f"the row on line {line} has {fault}. A cell with quotes in it must be in quotes itself, "
-        'with its own doubled, as in "a ""b"" c"'
+        'with its own doubled, as in "a ""b"" c". If no cell is in quotes, give --quotes text'
     )

@@ -16,15 +16,25 @@ from tokenmill.errors import StartupError
 from tokenmill_api.batches.lines import Line
 from tokenmill_api.limits import MAX_BODY_BYTES
 from tokenmill_ops.batch.client import Client
-from tokenmill_ops.batch.csv_file import CsvFile, Row, Unreadable, column_name, defuse, has_text
+from tokenmill_ops.batch.csv_file import (
+    CsvFile,
+    Quotes,
+    Row,
+    Unreadable,
+    column_name,
+    defuse,
+    has_text,
+)
 from tokenmill_ops.batch.jsonl import in_the_way
 from tokenmill_ops.batch.layout import NOT_RUN, Rendered, Say, Stamper
 from tokenmill_ops.batch.question import Prompt, load_schema
 from tokenmill_ops.batch.stamps import BROKEN, EMPTY, FAILED, STAMP_FIELD, Stamp, dig
-from tokenmill_ops.batch.worksheet import Result, Worksheet
+from tokenmill_ops.batch.worksheet import Result, Worksheet, mark_of
 
 _ANSWER, _ERROR = "answer", "batch_error"
 _STAMP_COLUMN = re.compile(rf"{STAMP_FIELD}(?:_([1-9][0-9]{{0,5}}))?")
+# After a stamp: whether the row was written with an answer or with none, and the row's mark.
+_ROW_PART = re.compile(r"-([an])([0-9a-f]{8})\s*$")
 _TRUNCATED = "Truncated at the token limit."
 _NOT_TABLES = (".jsonl", ".ndjson", ".json", ".xlsx", ".xls", ".ods")
 _ADVICE = (
@@ -44,6 +54,7 @@ class TableOptions:
     """Of every request."""
     encoding: str = "utf-8"
     delimiter: str | None = None
+    quotes: Quotes | None = None
     has_decimal_comma: bool = False
 
 
@@ -62,9 +73,8 @@ class TableLayout:
         self._answers = self._fields or [_ANSWER]
         if any(name == _ERROR or _STAMP_COLUMN.fullmatch(name) for name in self._answers):
             raise StartupError(f"--schema: no field may be called {_ERROR} or {STAMP_FIELD}")
-        self._file, self._header = CsvFile(source, options.encoding, _ADVICE).find_header(
-            self._count_wanted, options.delimiter
-        )
+        file = CsvFile(source, options.encoding, _ADVICE, quotes=options.quotes)
+        self._file, self._header = file.find_header(self._count_wanted, options.delimiter)
         self._names = [column_name(cell) for cell in self._header.cells]
         self._places = {name: self._find_column(name) for name in self._prompt.columns}
         self._width = _extent(self._header.cells)
@@ -106,9 +116,8 @@ class TableLayout:
             f"It was saved in another encoding than {self.output_encoding.removesuffix('-sig')}"
         )
         try:
-            file, header = CsvFile(self._target, self.output_encoding, advice).find_header(
-                _last_round, also=self._file.delimiter
-            )
+            file = CsvFile(self._target, self.output_encoding, advice, quotes="csv")
+            file, header = file.find_header(_last_round, also=self._file.delimiter)
             yield from self._read_answers(file, header, sheet)
         except Unreadable as error:
             raise in_the_way(self._target, error.cause) from None
@@ -127,7 +136,8 @@ class TableLayout:
         except _NoAnswer as fault:
             answers, note = [""] * len(self._answers), str(fault)
             stamp = stamp._replace(ending=FAILED) if stamp.is_good else stamp
-        text = self._file.format_row([*own, *answers, note, str(stamp)])
+        row_part = f"-{'a' if any(map(has_text, answers)) else 'n'}{mark_of(cells)}"
+        text = self._file.format_row([*own, *answers, note, f"{stamp}{row_part}"])
         return Rendered(text, stamp, note if stamp.ending == FAILED else "")
 
     def name_row(self, custom_id: str) -> str:
@@ -175,17 +185,19 @@ class TableLayout:
             row = dict(zip(names, _padded(cells, len(names)), strict=True))
             # All of them, since the row may answer another schema.
             columns = row | {n.removesuffix(suffix): row[n] for n in row if n.endswith(suffix)}
-            stamp = Stamp.parse(columns.pop(STAMP_FIELD))
+            stamp_cell, *row_part = _ROW_PART.split(columns.pop(STAMP_FIELD))
+            stamp, (had, mark) = Stamp.parse(stamp_cell), row_part[:2] or ("", "")
             extra = [cells[place] for place in others if place < len(cells)] + cells[len(names) :]
             self.drops_edits |= not stamp or any(map(has_text, extra))
+            is_filled_in = any(has_text(row.get(name, "")) for name in answers)
             if stamp and not stamp.is_good:
-                is_filled_in = any(has_text(row.get(name, "")) for name in answers)
                 stamp = stamp._replace(ending="0") if is_filled_in else None
             if stamp and lost and sheet.asks(stamp.digest):
                 raise Unreadable(file.path, f"it has lost its column {lost[0]!r}")
-            if stamp:
+            is_cleared = stamp and had == "a" and not is_filled_in and sheet.asks(stamp.digest)
+            if stamp and not is_cleared:
                 line = {"custom_id": f"row {number}", "columns": columns, STAMP_FIELD: str(stamp)}
-                yield Result(f"row {number}", stamp, msgspec.json.encode(line))
+                yield Result(f"row {number}", stamp, msgspec.json.encode(line), mark)
 
     def _shared_body(self) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self._choose_model()}
@@ -196,8 +208,8 @@ class TableLayout:
 
     def _choose_model(self) -> str:
         served, asked = self._client.models(), self._options.model
-        if asked is None and len(served) == 1:
-            return served[0]
+        if asked is None and (default := self._client.default_model()):
+            return default
         # The variable may be set for the server too, as NAME=SOURCE or SOURCE@REVISION.
         for name in (asked, re.split("[=@]", asked)[0]) if asked else ():
             if name in served:

@@ -23,18 +23,20 @@ CREATE TABLE sent (
 CREATE TABLE lines (id INTEGER PRIMARY KEY, hash BLOB UNIQUE, is_set_aside INTEGER, line BLOB);
 CREATE TABLE results (
     id INTEGER PRIMARY KEY, custom_id TEXT, digest TEXT, ending TEXT, tokens INTEGER,
-    is_good INTEGER, origin INTEGER, row INTEGER);
+    is_good INTEGER, origin INTEGER, mark TEXT, row INTEGER);
 CREATE INDEX results_by_id ON results (custom_id, digest);
 CREATE INDEX results_by_row ON results (row) WHERE row IS NOT NULL;
+CREATE INDEX free_by_mark ON results (mark, digest) WHERE row IS NULL;
 CREATE INDEX free_by_tokens ON results (digest, origin, tokens) WHERE row IS NULL;
 CREATE INDEX free_by_ending ON results (digest, origin, ending) WHERE row IS NULL;
 """
 _IS_MISSING = "length(body) AND NOT EXISTS (SELECT 1 FROM results WHERE row = rows.number)"
 _FITS = ("tokens <= coalesce(:limit, 1e18)", "ending = :cut")
-_OWN = f"""
-SELECT id FROM results INDEXED BY results_by_id
-WHERE custom_id = :custom_id AND digest = :digest AND ({" OR ".join(_FITS)})
-ORDER BY origin, id DESC"""
+_ANSWERS = f"digest = :digest AND row IS NULL AND ({' OR '.join(_FITS)})"
+_IN_PLACE = "SELECT id FROM results INDEXED BY results_by_id WHERE custom_id = :custom_id"
+_OWN = f"{_IN_PLACE} AND {_ANSWERS} ORDER BY origin, id DESC"
+_UNMOVED = f"{_IN_PLACE} AND mark = :mark AND {_ANSWERS} ORDER BY id DESC"
+_MOVED = f"SELECT id FROM results WHERE mark = :mark AND {_ANSWERS} ORDER BY id DESC"
 _FREE = "SELECT id FROM results WHERE digest = :digest AND origin = {} AND row IS NULL AND {}"
 
 
@@ -51,6 +53,13 @@ class Result(NamedTuple):
     stamp: Stamp | None
     line: bytes
     """A JSON object on one line, with the other two in it."""
+    mark: str = ""
+    """Of the table's row that it was written beside."""
+
+
+def mark_of(cells: bytes) -> str:
+    """Tells rows with equal requests apart, whose answers a person may have changed."""
+    return hashlib.sha256(cells).hexdigest()[:8]
 
 
 class Worksheet:
@@ -100,7 +109,7 @@ class Worksheet:
 
     def add_results(self, results: Iterable[Result], origin: Origin) -> None:
         """A result without a stamp is a good one whose request is unknown. It fits no row."""
-        for custom_id, stamp, line in results:
+        for custom_id, stamp, line, mark in results:
             values = (hashlib.sha256(line).digest()[:16], origin is Origin.SET_ASIDE, line)
             [(result_id,)] = self._run(
                 "INSERT INTO lines VALUES (NULL, ?, ?, ?) ON CONFLICT (hash) "
@@ -109,9 +118,10 @@ class Worksheet:
             )
             digest, ending = stamp or ("", "")
             tokens = int(ending) if ending.isdigit() else None
+            is_good = not stamp or stamp.is_good
             self._run(
-                "INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, NULL)",
-                (result_id, custom_id, digest, ending, tokens, not stamp or stamp.is_good, origin),
+                "INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                (result_id, custom_id, digest, ending, tokens, is_good, origin, mark),
             )
 
     def forget_results(self) -> None:
@@ -121,7 +131,8 @@ class Worksheet:
     def match(self) -> None:
         """Gives each row a good result, if there is one. No result serves two rows."""
         self._run("UPDATE results SET row = NULL WHERE row IS NOT NULL")
-        self._claim([_OWN])
+        for query in [_OWN] if self._has_own_ids else [_UNMOVED, _MOVED, _OWN]:
+            self._claim([query])
         if not self._has_own_ids:
             self._claim([_FREE.format(int(origin), fit) for origin in Origin for fit in _FITS])
 
@@ -170,13 +181,14 @@ class Worksheet:
 
     def _claim(self, queries: list[str]) -> None:
         rows = self._run(
-            "SELECT number, custom_id, digest, token_limit FROM rows "
+            "SELECT number, custom_id, digest, token_limit, cells FROM rows "
             f"WHERE {_IS_MISSING} AND digest IN (SELECT digest FROM results WHERE row IS NULL) "
             "ORDER BY number"
         )
-        for number, custom_id, digest, limit in rows:
+        for number, custom_id, digest, limit, cells in rows:
             cut = Request(digest, limit, has_format=False).cut_ending
             values = {"custom_id": custom_id, "digest": digest, "limit": limit, "cut": cut}
+            values["mark"] = mark_of(cells)
             for query in queries:
                 if found := self._run(f"{query} LIMIT 1", values).fetchone():
                     self._run("UPDATE results SET row = ? WHERE id = ?", (number, found[0]))

@@ -39,7 +39,7 @@ class TableSettings(BaseSettings):
     schema: Path | None = None  # type: ignore[assignment]
     """For a table: a file with the answers' JSON schema. Its fields become columns."""
     model: str | None = None
-    """For a table: the model to ask. By default, the server's only one."""
+    """For a table: the model to ask. By default, the server's default."""
     system: str | None = None
     """For a table: a system message."""
     max_tokens: int | None = Field(None, ge=1)
@@ -52,6 +52,8 @@ class TableSettings(BaseSettings):
     """For a table: the input's encoding, such as cp1252 or utf-16."""
     delimiter: Annotated[str, AfterValidator(_check_delimiter)] | None = None
     """For a table: a character, or the word tab. By default, what the header shows."""
+    quotes: Literal["csv", "text"] | None = None
+    """For a table: quotes enclose cells, as they do by default, or are text like any other."""
     decimal_comma: bool = False
     """For a table: write a schema's numbers as 0,5, for a spreadsheet that expects it."""
 
@@ -102,6 +104,7 @@ def batch(
             parameters=(settings.extra_body or {}) | parameters,
             encoding=settings.encoding,
             delimiter=settings.delimiter,
+            quotes=settings.quotes,
             has_decimal_comma=settings.decimal_comma,
         )
     elif idle := sorted(settings.model_fields_set & TableSettings.model_fields.keys()):
