@@ -14,7 +14,14 @@ from tokenmill.settings import ApiSettings, WorkerSettings
 BROKEN = "the device has fallen off the bus"
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["__main__", "harness.preload"])
+
+
+def preload(*modules: str) -> None:
+    """Has the fork server import these too. Call it before the first process starts."""
+    _CONTEXT.set_forkserver_preload(["__main__", "harness.preload", *modules])
+
+
+preload()
 
 
 class Process:

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from harness import MODEL
 from harness.fleet import Fleet
+from harness.processes import preload
 from harness.redis_server import RedisServer
 from tests.support.caches import fill_caches
 from tokenmill.broker.store import Store
@@ -21,6 +22,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
 settings.load_profile("seeded")
+preload("tests.support.preload")
 
 # A shell's background job ignores SIGINT, and the processes that the tests interrupt would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
