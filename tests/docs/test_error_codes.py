@@ -73,6 +73,7 @@ def python_codes():
         node.name: parameters_of(node)
         for node in nodes
         if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+        and node.name != "__init__"  # which every class has, each with its own parameters
         and "code" in parameters_of(node)
     }
     pairs = (pair for node in nodes for pair in named_values(node, signatures))

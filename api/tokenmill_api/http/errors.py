@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import iter_route_contexts
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -90,8 +91,7 @@ class _Refusal(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         fields = {
             "method": scope["method"][:16],
-            # The template, since a path's own parts may be anything that a client typed.
-            "route": getattr(scope.get("route"), "path", "unrouted"),
+            "route": _route_of(scope),
             "tenant": scope.get("state", {}).get("tenant"),
             "status": self.status_code,
             "error": self._cause,
@@ -100,3 +100,12 @@ class _Refusal(Response):
         message = "%s %s of %s refused with %d (%s), request %s"
         logger.info(message, *(it or "-" for it in fields.values()), extra={"fields": fields})
         await super().__call__(scope, receive, send)
+
+
+def _route_of(scope: Scope) -> str:
+    """Its template, since a path may be anything that a client typed. A 401 was never routed."""
+    if "route" in scope:
+        return str(scope["route"].path)
+    routes = iter_route_contexts(scope["app"].routes if "app" in scope else ())
+    found = (it.path for it in routes if it.path and it.path_regex.match(scope["path"]))
+    return next(found, "other")

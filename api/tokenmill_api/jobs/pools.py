@@ -34,6 +34,14 @@ class Pools:
         return list(self._by_name.values())
 
     @property
+    def default(self) -> str | None:
+        """The name of the model for a request that names none."""
+        by_name, lineup = self._by_name, self._lineup
+        if lineup.default in (*by_name, *lineup.loading):
+            return lineup.default
+        return next(iter(by_name)) if len(by_name) == 1 else None
+
+    @property
     def shards(self) -> list[str]:
         return [shard for pool in self for shard in pool.producer.shards]
 
@@ -71,12 +79,9 @@ class Pools:
         return model in self._by_name
 
     def named(self, model: str | None) -> Pool:
-        """The pool for a request's `model`, which may be left out when there is only one."""
+        """The pool for a request's `model`, which may be left out if there is a default."""
         by_name, lineup = self._by_name, self._lineup
-        if model is None and lineup.default in (*by_name, *lineup.loading):
-            model = lineup.default
-        elif model is None and len(by_name) == 1:
-            [model] = by_name
+        model = self.default if model is None else model
         if model in by_name:
             return by_name[model]
         if model in lineup.loading:

@@ -39,7 +39,12 @@ async def version() -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    models = await asyncio.gather(*map(_describe, front_end(request).pools.served))
+    """Of several, the one that answers a request without a `model` has `is_default`."""
+    pools = front_end(request).pools
+    models = await asyncio.gather(*map(_describe, pools.served))
+    for model in models if len(models) > 1 else ():
+        if model["id"] == pools.default:
+            model["is_default"] = True
     return json_response({"object": "list", "data": models})
 
 

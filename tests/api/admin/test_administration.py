@@ -19,6 +19,7 @@ from tests.api.batches.rig import (
     row,
     run_batch,
 )
+from tokenmill_ops.batch.client import Client
 
 SECRET = "mulberry"
 HELLO = {"messages": [{"role": "user", "content": SECRET}], "max_tokens": 3}
@@ -207,6 +208,7 @@ def test_deleting_a_job_ends_it_and_leaves_nothing_of_its_prompt(office):
     running = submit(http, ENDLESS)
     wait_for_tokens(http, running)
     assert office.admin.delete(f"/v1/admin/jobs/{running}").json()["deleted"]
+    assert f"an admin has deleted {running}" in office.apis[0].log
     for reply_id in (first.id, second.id):
         assert http.delete(f"/v1/jobs/{reply_id}").json()["deleted"]
     for each in (first.id, second.id, running):
@@ -233,6 +235,7 @@ def test_every_refusal_and_every_ending_gets_a_line_without_the_prompt(office):
         (404, "invalid_request_error", "logged"),
         (401, "invalid_api_key", None),
     ]
+    assert [line["route"] for line in lines] == [CHAT, CHAT, "/v1/admin/keys", "other", CHAT]
     batch = run_batch(client, [row("a", temperature=SECRET)])
     assert f"row 1 of {batch.id} refused with 400 (invalid_value)" in office.chores.log
 
@@ -261,6 +264,9 @@ def test_a_model_is_added_and_removed_for_front_ends_and_chores(office, tmp_path
     wait_for(lambda: len(listed(there, "/v1/models")) == 2, "the model at the other front end")
     assert there.post(CHAT, json=asked).json()["model"] == "team/second"
     assert there.post(CHAT, json=HELLO).json()["model"] == MODEL
+    assert [model.get("is_default") for model in listed(there, "/v1/models")] == [True, None]
+    with Client(office.apis[1].url, "old-key") as for_tables:
+        assert for_tables.default_model() == MODEL
 
     shutil.copytree(fleet.card.folder, tmp_path / "m", ignore=shutil.ignore_patterns("*.safe*"))
     for name in (MODEL, "team/second"):

@@ -119,6 +119,9 @@ def test_a_stopping_front_end_answers_the_rest_and_leaves_no_job_without_a_clien
     for name, status in (("plain", "cancelled"), ("keyed", "queued")):
         job = staying.http.get(f"/v1/jobs/{answers[name].headers['x-job-id']}")
         assert job.json()["status"] == status
-    lines = r".*listening.*\n.*breaking off 6 open requests\n(.* 503 \(front_end_stopping\).*\n)+"
-    assert re.fullmatch(lines, stopping.log)
+    assert "refused with 503 (front_end_stopping)" in stopping.log
+    others = re.sub(
+        r".*INFO (tokenmill_api.refusals|tokenmill.broker.endings):.*\n", "", stopping.log
+    )
+    assert re.fullmatch(".*listening.*\n.*breaking off 6 open requests\n", others)
     assert len(list(idle.folder.glob("data/files/bodies/*"))) == 1

@@ -1,14 +1,19 @@
 """Every tenant's jobs. The answers are those that a tenant gets for its own."""
 
+import logging
+
 from fastapi import APIRouter, Request, Response
 
 from tokenmill.broker.usage import read_users
 from tokenmill.jobs import DEFAULT_TENANT
+from tokenmill_api.http.auth import ADMIN_PREFIX
 from tokenmill_api.http.context import follower_of, front_end
 from tokenmill_api.routes import jobs
 from tokenmill_api.routes.admin.keys import check_tenant
 
-router = APIRouter(prefix="/jobs")
+logger = logging.getLogger(__name__)
+
+router = APIRouter(prefix=f"{ADMIN_PREFIX}/jobs")
 
 
 @router.get("")
@@ -32,5 +37,19 @@ async def list_all_jobs(
 
 
 router.get("/{job_id}", name="get_any_job")(jobs.get_job)
-router.post("/{job_id}/cancel", name="cancel_any_job")(jobs.cancel_job)
-router.delete("/{job_id}", name="delete_any_job")(jobs.delete_job)
+
+
+@router.post("/{job_id}/cancel")
+async def cancel_any_job(request: Request, job_id: str) -> Response:
+    """Cancels the job unless it has ended, and returns it."""
+    response = await jobs.cancel_job(request, job_id)
+    logger.info("an admin has cancelled %s", job_id)
+    return response
+
+
+@router.delete("/{job_id}")
+async def delete_any_job(request: Request, job_id: str) -> Response:
+    """Cancels the job unless it has ended, and forgets it with its prompt and its reply."""
+    response = await jobs.delete_job(request, job_id)
+    logger.info("an admin has deleted %s", job_id)
+    return response

@@ -11,14 +11,14 @@ from pydantic import Field
 from tokenmill.broker.roster import StoredKey, delete_key, put_key
 from tokenmill.errors import RequestError
 from tokenmill_api.dialects.validation import Fields
-from tokenmill_api.http.auth import digest_of, is_tenant_name
+from tokenmill_api.http.auth import ADMIN_PREFIX, digest_of, is_tenant_name
 from tokenmill_api.http.context import follower_of, front_end, read_json
 from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.streaming import json_response
 
 logger = logging.getLogger(__name__)
 
-router = APIRouter(prefix="/keys")
+router = APIRouter(prefix=f"{ADMIN_PREFIX}/keys")
 
 _KEY_BYTES = 32
 

@@ -15,6 +15,7 @@ from tokenmill.broker.roster import StoredModel, put_model
 from tokenmill.catalog import pin_model, pool_for, split_model
 from tokenmill.errors import RequestError, StartupError
 from tokenmill_api.dialects.validation import Fields
+from tokenmill_api.http.auth import ADMIN_PREFIX
 from tokenmill_api.http.context import follower_of, front_end, read_json
 from tokenmill_api.http.openapi import json_body
 from tokenmill_api.http.streaming import json_response
@@ -23,7 +24,7 @@ from tokenmill_api.prompting.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
-router = APIRouter(prefix="/models")
+router = APIRouter(prefix=f"{ADMIN_PREFIX}/models")
 
 _MAX_NAME_LENGTH = 256
 

@@ -2,10 +2,9 @@
 
 from fastapi import APIRouter, Depends
 
-from tokenmill_api.http.auth import ADMIN_PREFIX
 from tokenmill_api.http.context import require_admin
 from tokenmill_api.routes.admin import jobs, keys, models, usage, workers
 
-router = APIRouter(prefix=ADMIN_PREFIX, tags=["admin"], dependencies=[Depends(require_admin)])
+router = APIRouter(tags=["admin"], dependencies=[Depends(require_admin)])
 for routes in (keys, models, workers, jobs, usage):
     router.include_router(routes.router)

@@ -2,10 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
+from tokenmill_api.http.auth import ADMIN_PREFIX
 from tokenmill_api.routes import usage
 from tokenmill_api.routes.admin.keys import check_tenant
 
-router = APIRouter(prefix="/usage")
+router = APIRouter(prefix=f"{ADMIN_PREFIX}/usage")
 
 
 @router.get("")

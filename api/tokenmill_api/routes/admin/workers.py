@@ -6,12 +6,13 @@ from fastapi import APIRouter, Request, Response
 
 from tokenmill.broker.fleet import dismiss_worker
 from tokenmill.errors import RequestError
+from tokenmill_api.http.auth import ADMIN_PREFIX
 from tokenmill_api.http.context import front_end
 from tokenmill_api.http.streaming import json_response
 
 logger = logging.getLogger(__name__)
 
-router = APIRouter(prefix="/workers")
+router = APIRouter(prefix=f"{ADMIN_PREFIX}/workers")
 
 
 @router.post("/{worker_id}/drain", status_code=202)
