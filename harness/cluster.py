@@ -29,11 +29,15 @@ def is_primary(server: RedisServer) -> bool:
 
 def wait_for_replica(primary: RedisServer) -> None:
     """Returns once a replica has all that the primary has now."""
+    # A write that needs no key. At offset 0 a replica seems to have caught up, up to a second
+    # before the primary begins to stream to it.
+    wait_for(lambda: primary.client.info("replication").get("slave0"), "a replica to connect")
+    primary.client.execute_command("FUNCTION", "FLUSH")
     offset = primary.client.info("replication")["master_repl_offset"]
 
     def has_caught_up() -> object:
         replica = primary.client.info("replication").get("slave0")
-        return replica and replica["state"] == "online" and replica["offset"] >= offset
+        return replica and replica["state"] == "online" and replica["offset"] >= max(offset, 1)
 
     wait_for(has_caught_up, "a replica")
 
