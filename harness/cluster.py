@@ -29,10 +29,10 @@ def is_primary(server: RedisServer) -> bool:
 
 def wait_for_replica(primary: RedisServer) -> None:
     """Returns once a replica has all that the primary has now."""
-    # A write that needs no key. At offset 0 a replica seems to have caught up, up to a second
-    # before the primary begins to stream to it.
     wait_for(lambda: primary.client.info("replication").get("slave0"), "a replica to connect")
-    primary.client.execute_command("FUNCTION", "FLUSH")
+    # At offset 0 a replica seems to have caught up, a second before it is sent any write.
+    if not primary.client.info("replication")["master_repl_offset"]:
+        primary.client.execute_command("FUNCTION", "FLUSH")  # a write that needs no key
     offset = primary.client.info("replication")["master_repl_offset"]
 
     def has_caught_up() -> object:

@@ -44,13 +44,11 @@ def test_a_hang_up_stops_the_job_and_frees_its_blocks(fleet, stream):
         job_id = only_job(fleet)
         fleet.wait_for_tokens(job_id, 4)
         assert worker.metric("tokenmill_kv_cache_usage_perc") > 0
-    job = fleet.finish(job_id)
-    assert job["status"] == "cancelled"
+    assert fleet.finish(job_id)["status"] == "cancelled"
+    # Not from the log, which for a blocking request is up to a heartbeat behind.
+    at_the_ending = worker.metric("tokenmill_generation_tokens_total")
     wait_for_equal(lambda: worker.metric("tokenmill_kv_cache_usage_perc"), 0, "a free cache")
-    unlogged = (
-        worker.metric("tokenmill_generation_tokens_total") - job["progress"]["generated_tokens"]
-    )
-    assert unlogged <= 2 * 10
+    assert worker.metric("tokenmill_generation_tokens_total") - at_the_ending <= 2 * 10
 
 
 def test_a_job_cancelled_while_no_worker_runs_is_never_prefilled(fleet):
