@@ -9,6 +9,7 @@ import httpx
 
 from tokenmill.broker.address import public_url
 from tokenmill.errors import StartupError
+from tokenmill_ops.front_end import without_v1
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
 
@@ -27,7 +28,7 @@ class Conflict(StartupError):
 
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
-        base_url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        base_url = f"{without_v1(url)}/v1"
         self.public_url = public_url(base_url)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartupError("--api-key may hold only visible ASCII")
