@@ -1,6 +1,7 @@
 """Turns a model card into a model that is ready to run."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -19,6 +20,9 @@ from tokenmill_worker.model.architecture import Architecture, read_architecture,
 from tokenmill_worker.model.checkpoint import Checkpoint
 from tokenmill_worker.model.interface import Model
 from tokenmill_worker.model.weights import WeightReader
+
+# Each holds a tensor of the checkpoint, and more would only wait for memory or the disk.
+_MOST_PACKING_THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +97,9 @@ def _load_on_cpu(
     kernels: Kernels[Any, Any, Any, Any],
     limits: Limits,
 ) -> NativeModel:
-    decoder = WeightReader(checkpoint, architecture, kernels).read_decoder()
+    count = min(torch.get_num_threads(), _MOST_PACKING_THREADS)
+    with ThreadPoolExecutor(count, thread_name_prefix="packing") as packers:
+        decoder = WeightReader(checkpoint, architecture, kernels).read_decoder(packers.map)
     tokens = limits.cache_tokens or capacity.cpu_cache_tokens(
         kernels.cache_bytes_per_token * len(decoder.layers), limits.context_length, limits.max_batch
     )

@@ -1,6 +1,6 @@
 """Builds a decoder from a checkpoint's tensors, packing each as soon as it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic
 
 import numpy as np
@@ -37,13 +37,15 @@ class WeightReader(Generic[Matrix, Vector]):
         first = "layers.0.input_layernorm.weight"
         self._root = next((root for root in _ROOTS if root + first in checkpoint), _ROOTS[0])
 
-    def read_decoder(self) -> Decoder[Matrix, Vector]:
+    def read_decoder(self, map_: Callable[..., Iterator[Any]] = map) -> Decoder[Matrix, Vector]:
+        """With an executor's `map`, its threads pack the parts, starting with the largest."""
         architecture = self._architecture
         shape = architecture.vocab_size, architecture.hidden_size
-        layers = [self._layer(index, window) for index, window in enumerate(architecture.windows)]
-        table_name, head_name = self._table_and_head(*shape)
-        embedding = self._matrix(table_name, *shape)
-        head = embedding if head_name == table_name else self._matrix(head_name, *shape)
+        names = dict.fromkeys(self._table_and_head(*shape))  # one name, if the two are tied
+        matrices = map_(lambda name: self._matrix(name, *shape), names)
+        layers = list(map_(self._layer, range(len(architecture.windows)), architecture.windows))
+        embedding = next(matrices)
+        head = next(matrices, embedding)
         # The head has no bias, so scaling its inputs scales the logits.
         final_norm = self._norm(f"{self._root}norm", shape[1], architecture.logit_scale)
         return Decoder(embedding, layers, final_norm, head, architecture.embedding_scale)

@@ -1,6 +1,7 @@
 """Memory for weights and caches, and pointers into it for kernels."""
 
 import mmap
+import threading
 from contextlib import suppress
 from typing import Annotated, Any, TypeAlias
 
@@ -19,33 +20,51 @@ _SLAB = 64 * _HUGE_PAGE
 _CACHE_LINE = 64
 
 
-class Arena:
+class Arena(threading.local):
     """Hands out zeroed arrays one after another, on huge pages where the system has them.
 
     A step reads every weight once, which on small pages is a TLB miss every 4 KiB. A page takes
-    no memory until it is written, and a slab is freed with the last of its arrays.
+    no memory until it is written, and a slab is unmapped with the last of its arrays. Each thread
+    has slabs of its own, so that two never wait for the same page to be cleared.
     """
 
     def __init__(self) -> None:
-        self._free: npt.NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._slab: _Slab | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            self._free = _map(max(size, _SLAB))
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
-        return taken.view(dtype).reshape(shape)
+        if self._slab is None or size > len(self._slab.free):
+            self._slab = _Slab(_map(max(size, _SLAB) + _HUGE_PAGE))
+        return self._slab.take(size).view(dtype).reshape(shape)
 
 
-def _map(size: int) -> npt.NDArray[np.uint8]:
+class _Slab:
+    def __init__(self, pages: mmap.mmap) -> None:
+        self._pages = pages
+        content = np.frombuffer(pages, np.uint8)
+        self.free = content[-content.ctypes.data % _HUGE_PAGE :]
+
+    def take(self, size: int) -> npt.NDArray[np.uint8]:
+        taken, self.free = self.free[:size], self.free[size + -size % _CACHE_LINE :]
+        return taken
+
+    def __del__(self) -> None:
+        """Gives back what nothing took, or the last array would hold a whole huge page."""
+        start = len(self._pages) - len(self.free)
+        start += -start % mmap.PAGESIZE
+        with suppress(AttributeError, OSError, ValueError):  # no huge pages, or nothing is left
+            self._pages.madvise(mmap.MADV_NOHUGEPAGE, start)
+            self._pages.madvise(mmap.MADV_DONTNEED, start)
+
+
+def _map(size: int) -> mmap.mmap:
     try:
-        pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"the system refused {size / 2**30:.1f} GiB of memory") from error
     with suppress(AttributeError, OSError):  # not Linux, or built without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
-    content = np.frombuffer(pages, np.uint8)
-    return content[-content.ctypes.data % _HUGE_PAGE :]
+    return pages
 
 
 @intrinsic

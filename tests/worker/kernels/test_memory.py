@@ -1,0 +1,36 @@
+import ctypes
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tokenmill_worker.kernels.cpu.memory import Arena
+
+
+def test_threads_get_arrays_of_their_own_which_outlast_the_arena():
+    def filled(number):
+        array = arena.zeros((number * 997,), np.int32)
+        assert not array.any()
+        array[:] = number
+        return array
+
+    arena = Arena()
+    with ThreadPoolExecutor(4) as threads:
+        arrays = list(threads.map(filled, range(1, 100)))
+    arena = None
+    assert all((array == number).all() for number, array in enumerate(arrays, start=1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's huge pages")
+def test_the_rest_of_the_last_huge_page_goes_back_with_the_arena():
+    arena = Arena()
+    array = arena.zeros((mmap.PAGESIZE + 1,), np.uint8)
+    array[:] = 7
+    del arena
+    is_resident = (ctypes.c_ubyte * 8)()
+    size = ctypes.c_size_t(len(is_resident) * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(array.ctypes.data), size, is_resident) == 0
+    assert list(is_resident) == [1, 1, 0, 0, 0, 0, 0, 0]
+    assert (array == 7).all()
