@@ -117,11 +117,12 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
     vocab_size, context_length = _read_sizes(source, config, max_model_len)
     if weights:
         _fetch_other_shards(source, folder)
+    definition = tokenizer.definition
     return ModelCard(
         name=name,
         pool=pool_for(model),
         folder=folder,
-        fingerprint=fingerprint(config, tokenizer.definition),
+        fingerprint=fingerprint(config, definition),
         config=config,
         generation_config=generation_config,
         tokenizer_config=tokenizer_config,
@@ -131,7 +132,7 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
         eos_token_ids=_eos_token_ids(
             tokenizer, tokenizer_config, *nested_configs(config), generation_config
         ),
-        exact_fingerprint=exact_fingerprint(config, tokenizer.definition),
+        exact_fingerprint=exact_fingerprint(config, definition),
     ).with_context_at_most(max_model_len)
 
 

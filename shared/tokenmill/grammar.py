@@ -182,11 +182,12 @@ def _from_lark(text: str) -> str:
 def _index_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: frozenset[int]) -> LLTokenizer:
     """Covers the model's ids and the tokenizer's, whichever reach further."""
     eos = sorted(token_id for token_id in eos_ids if token_id < size) or None
+    definition = tokenizer.definition
     try:
         try:
-            return LLTokenizer(tokenizer.definition, n_vocab=size, eos_token=eos)
+            return LLTokenizer(definition, n_vocab=size, eos_token=eos)
         except ValueError:
-            return LLTokenizer(tokenizer.definition, eos_token=eos)
+            return LLTokenizer(definition, eos_token=eos)
     except ValueError as error:
         cause = readable_cause(str(error))
         raise GrammarError(f"this model's tokenizer cannot follow a grammar: {cause}") from error

@@ -2,8 +2,11 @@
 
 import json
 import re
+import zlib
+from array import array
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 
 import tokenizers
 
@@ -15,13 +18,30 @@ class Tokenizer:
 
     def __init__(self, definition: str) -> None:
         """`definition` is the text of a tokenizer.json."""
-        self.definition = definition
-        self._backend = tokenizers.Tokenizer.from_str(definition)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._added = self._backend.get_added_tokens_decoder()
+        # One emoji among the tokens would make a `str` take four bytes for every character.
+        self._definition = definition.encode()
         self._bytes: dict[int, bytes] = {}
+        self._table = b""  # after `compact`, the bytes of all tokens, and where each one starts
+        self._starts = array("I")
+        self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
+
+    @property
+    def definition(self) -> str:
+        return (zlib.decompress(self._definition) if self._starts else self._definition).decode()
+
+    def compact(self) -> None:
+        """Keeps what `token_bytes` needs, and frees the rest until another method is called.
+
+        That call parses the definition again, and holds the GIL meanwhile. Call this before the
+        tokenizer is shared between threads.
+        """
+        size = max(self._backend.get_vocab().values(), default=0) + 1
+        pieces = list(map(self._find_bytes, range(size)))
+        self._definition = zlib.compress(self.definition.encode(), level=1)
+        self._table = b"".join(pieces)
+        self._starts = array("I", accumulate(map(len, pieces), initial=0))
+        del self._backend
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Only the batch form releases the GIL, which a long prompt would otherwise hold.
@@ -47,6 +67,9 @@ class Tokenizer:
 
         Empty for the ids that pad a model's vocabulary beyond the tokenizer's.
         """
+        if starts := self._starts:
+            is_known = token_id + 1 < len(starts)
+            return self._table[starts[token_id] : starts[token_id + 1]] if is_known else b""
         known = self._bytes.get(token_id)
         if known is None:
             known = self._bytes[token_id] = self._find_bytes(token_id)
@@ -69,8 +92,21 @@ class Tokenizer:
         if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         # Decoders strip the space that starts a text, so the token is read behind another.
-        anchor = self.encode("a", add_special_tokens=False)
-        return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
+        anchor, anchor_text = self._anchor
+        text: str = self._backend.decode([*anchor, token_id], skip_special_tokens=False)
+        return text.removeprefix(anchor_text).encode()
+
+    @cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        token_ids = self.encode("a", add_special_tokens=False)
+        return token_ids, self.decode(token_ids)
 
     @cached_property
     def _decoders(self) -> frozenset[str]:

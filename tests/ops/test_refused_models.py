@@ -33,7 +33,8 @@ def test_it_is_refused_from_its_config(hub, server, words):
     done = subprocess.run(command, env=environment(**hub.variables), capture_output=True, text=True)
     line = done.stderr.splitlines()[-1]
     assert done.returncode == 1 and "recurrent layers" in line and "--engine" in line
-    assert done.stdout.split() == ["loaded:"]  # no tensor library
+    # A worker imports torch while its child reads the config.
+    assert done.stdout.split() == ["loaded:", *(["torch"] if words == ["worker"] else [])]
 
 
 @pytest.mark.parametrize("flag", ["--chat-template=missing.jinja", "--reply-format=qwen"])

@@ -5,17 +5,19 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tokenmill.broker.store import check_store
-from tokenmill.catalog import ModelCard, fetch_weights, open_model, pin_model
+from tokenmill.catalog import ModelCard, open_model
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
 from tokenmill.settings import WorkerSettings
 from tokenmill.tracing import Tracer
+from tokenmill_worker.heap import trim_heap
 from tokenmill_worker.interface import Engine
-from tokenmill_worker.loading.refusals import check_has_weights, check_quantizable, check_runnable
+from tokenmill_worker.loading.card import fetch_card, fetching_card
 from tokenmill_worker.serving.observer import Observer
 from tokenmill_worker.serving.report import Reporter
 from tokenmill_worker.serving.service import WorkerService
@@ -66,6 +68,7 @@ class _Worker:
             self._registry.register(collector)
         # A full collection over torch's and Numba's objects would pause a step for tens of ms.
         gc.freeze()
+        trim_heap()
 
         logger.info(
             "worker %s is ready after %.1f s, for %d sequences and %d tokens, at most %d in one",
@@ -96,19 +99,21 @@ class _Worker:
 def _run_built_in(
     worker: _Worker, settings: WorkerSettings, load: "Callable[..., Model] | None"
 ) -> None:
-    model = pin_model(settings.model)
-    card = open_model(model, max_model_len=settings.max_model_len)
-    if load is None:
-        check_runnable(card, trust_remote_code=settings.trust_remote_code)
-        check_quantizable(card, settings.quantize)
+    with ExitStack() as stack:
+        if load is None:
+            wait_for_card = stack.enter_context(fetching_card(settings))
+        else:  # which may run models that the built-in loader refuses
+            wait_for_card = partial(fetch_card, settings.model, settings.max_model_len)
 
-    # These import torch, which an attached worker does not have.
-    from tokenmill_worker.engine.build import build_engine, choose_device
-    from tokenmill_worker.loading.loader import load_model
-    from tokenmill_worker.model.checkpoint import weights_digest
+        # These import torch, which an attached worker does not have.
+        from tokenmill_worker.engine.build import build_engine, choose_device
+        from tokenmill_worker.loading.loader import load_model
+        from tokenmill_worker.model.checkpoint import weights_digest
 
-    device = choose_device(settings.device)
-    check_has_weights(card.name, fetch_weights(model))
+        device = choose_device(settings.device)
+        card = wait_for_card()
+    if settings.logits_processor:  # a plugin may encode text, and a step must not wait for a parse
+        card.tokenizer.encode("", add_special_tokens=False)
     logger.info("loading %s on the %s", card.name, "GPU" if device == "cuda" else "CPU")
     engine = build_engine(card, settings, device, load or load_model)
     worker.serve(card, engine, weights=weights_digest(card.folder), device=device)

@@ -1,7 +1,6 @@
 """Brings an attached engine up: waits for the server, checks it, and sizes the worker to it."""
 
 import asyncio
-import ctypes
 import hashlib
 import logging
 import re
@@ -102,9 +101,6 @@ class Connection:
 
         if self._process:
             self._process.is_quiet = True
-        # glibc keeps what parsing the tokenizer has freed: 130 MiB with a large vocabulary.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
         return self._run(attach())
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import GrammarError
+from tokenmill_worker.heap import trim_heap
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -156,6 +157,7 @@ def _prepare_checker(card: ModelCard) -> GrammarChecker:
 
     checker = GrammarChecker(card)
     checker.prepare()
+    trim_heap()  # this may end after the worker's own
     return checker
 
 
