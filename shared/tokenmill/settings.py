@@ -225,6 +225,7 @@ class EngineSettings(BaseSettings):
 # What only the built-in engine can act on. An attached one has flags of its own for these.
 _BUILT_IN_ONLY = (
     "max_step_tokens",
+    "prompt_tokens_per_stream",
     "gpu_memory_utilization",
     "quantize",
     "speculate",
@@ -244,6 +245,10 @@ class WorkerSettings(EngineSettings, ProcessSettings):
     states."""
     max_step_tokens: int | None = Field(None, ge=1)
     """Tokens in one step. By default 256 on a CPU and 4096 on a GPU."""
+    prompt_tokens_per_stream: int | None = Field(None, ge=0)
+    """Keeps streams steady. While one flows, a step reads at most this many prompt tokens for each
+    interactive sequence, counting 8 or more. 0 is no limit, and a GPU's default. On a CPU the
+    default is 4, or a 64th of `--max-step-tokens` if that is more."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The size of the KV cache. By default it follows from the model and the memory."""
     max_model_len: int | None = Field(None, ge=_SHORTEST_CONTEXT)

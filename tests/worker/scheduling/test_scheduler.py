@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,9 +13,16 @@ from tokenmill_worker.scheduling.sequence import Group, Sequence
 class Bench:
     """Plays the engine, on a cache whose every slot holds the salt and prefix written there."""
 
-    def __init__(self, num_blocks=1024, block_size=4, max_batch=8, max_step_tokens=256):
+    def __init__(
+        self, num_blocks=1024, block_size=4, max_batch=8, max_step_tokens=256, per_stream=0
+    ):
         self.pool = BlockPool(num_blocks, block_size)
-        self.scheduler = Scheduler(self.pool, max_batch=max_batch, max_step_tokens=max_step_tokens)
+        self.scheduler = Scheduler(
+            self.pool,
+            max_batch=max_batch,
+            max_step_tokens=max_step_tokens,
+            prompt_tokens_per_stream=per_stream,
+        )
         self.max_step_tokens = max_step_tokens
         self.final_lengths = {}
         self._cache = {}
@@ -91,11 +99,12 @@ ARRIVAL = st.fixed_dictionaries(
     cache_tokens=st.integers(24, 60),
     max_batch=st.integers(1, 6),
     max_step_tokens=st.integers(1, 20),
+    per_stream=st.integers(0, 1),
 )
 def test_all_work_finishes_on_its_own_keys_and_no_block_leaks(
-    actions, block_size, cache_tokens, max_batch, max_step_tokens
+    actions, block_size, cache_tokens, max_batch, max_step_tokens, per_stream
 ):
-    bench = Bench(cache_tokens // block_size, block_size, max_batch, max_step_tokens)
+    bench = Bench(cache_tokens // block_size, block_size, max_batch, max_step_tokens, per_stream)
     for arrival, num_steps, cancelled in actions:
         sequence = bench.add(**arrival)
         for _ in range(num_steps):
@@ -116,6 +125,37 @@ def test_decodes_go_first_then_prefill_in_arrival_order():
     first, second = bench.add([2] * 50), bench.add([3] * 50)
     assert bench.step() == {decoding: 1, first: 31}
     assert bench.step() == {decoding: 1, first: 19, second: 12}
+
+
+@pytest.mark.parametrize("priority", [0, 2])
+def test_a_prompt_is_read_in_short_steps_only_while_a_stream_flows(priority):
+    bench = Bench(per_stream=4)
+    stream = bench.add([1])
+    bench.step()
+    long = bench.add([2] * 600, priority=priority)
+    assert bench.step() == bench.step() == {stream: 1, long: 32}
+    bench.remove(stream)
+    assert bench.step() == {long: 64 if priority else 256}
+
+
+def test_a_reply_that_nobody_waits_for_does_not_shorten_steps():
+    bench = Bench(per_stream=4)
+    bulk = bench.add([1], priority=2)
+    bench.step()
+    urgent = bench.add([2] * 200)
+    assert bench.step() == {urgent: 200, bulk: 1}
+
+
+@pytest.mark.parametrize(("crowd", "prompt_tokens"), [(5, 32), (20, 80), (100, 128)])
+def test_a_crowd_of_streams_reads_its_prompts_faster(crowd, prompt_tokens):
+    bench = Bench(max_batch=32, per_stream=4)
+    stream = bench.add([1])
+    bench.step()
+    first = bench.add([2] * 200)
+    for number in range(crowd - 2):
+        bench.add([3 + number] * 200)
+    bench.add([0] * 200, priority=2, copies=30)
+    assert bench.step() == {stream: 1, first: prompt_tokens}
 
 
 def test_background_prefill_runs_in_short_steps_and_waits_for_urgent_prefill():

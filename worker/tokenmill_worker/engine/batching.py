@@ -41,6 +41,7 @@ class BatchingEngine:
         max_step_tokens: int,
         speculate: bool = False,
         overlap: bool = False,
+        prompt_tokens_per_stream: int = 0,
     ) -> None:
         """`overlap` launches each pass a step ahead. It pays if the model runs beside the host."""
         self._open_slot = getattr(sampler, "open_deferrable", sampler.open)
@@ -56,6 +57,7 @@ class BatchingEngine:
             max_batch=max_batch,
             max_step_tokens=max_step_tokens,
             short_context=getattr(model, "short_context", 0),
+            prompt_tokens_per_stream=prompt_tokens_per_stream,
         )
         self._arrivals = itertools.count()
         self._jobs: dict[str, Progress] = {}

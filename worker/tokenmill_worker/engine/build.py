@@ -44,6 +44,8 @@ def build_engine(
     card = card.with_context_at_most(settings.max_model_len)
     max_batch = settings.max_batch or _DEFAULT_MAX_BATCH[device]
     max_step_tokens = settings.max_step_tokens or max(_DEFAULT_MAX_STEP_TOKENS[device], max_batch)
+    if (per_stream := settings.prompt_tokens_per_stream) is None:
+        per_stream = max(max_step_tokens // 64, 4) if device == "cpu" else 0
     model = load(
         card,
         device=device,
@@ -74,6 +76,7 @@ def build_engine(
         max_step_tokens=max_step_tokens,
         speculate=settings.speculate == "ngram",
         overlap=device == "cuda",
+        prompt_tokens_per_stream=per_stream,
     )
     _warm_up(engine)
     model_fallbacks = model.fallbacks if isinstance(model, NativeModel) else ()

@@ -14,6 +14,8 @@ MAX_SCORED_TOKENS = 128
 """In one step. Each costs a row of logits as wide as the vocabulary."""
 
 _PATIENCE_STEPS = 8
+# Fewer streams get as long a step as this many: a shorter one is mostly spent reading the weights.
+_FEWEST_STREAMS = 8
 
 
 class _WouldPreemptError(Exception):
@@ -44,10 +46,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, *, max_batch: int, max_step_tokens: int, short_context: int = 0
+        self,
+        pool: BlockPool,
+        *,
+        max_batch: int,
+        max_step_tokens: int,
+        short_context: int = 0,
+        prompt_tokens_per_stream: int = 0,
     ) -> None:
         """With LongRoPE, a sequence that outgrows `short_context` is computed again, once."""
         self._pool = pool
+        self._prompt_tokens_per_stream = prompt_tokens_per_stream
         self._short_context = short_context
         self.max_batch = min(max_batch, max_step_tokens)
         self._max_step_tokens = max_step_tokens
@@ -100,9 +109,10 @@ class Scheduler:
         priorities = sorted({group.priority for group in groups})
         # Prefill that keeps giving way gets a step of its own now and then, or it would starve.
         starved = next((p for p in priorities if self._passed_over[p] >= _PATIENCE_STEPS), None)
-        is_taken = False
+        is_taken, beside_streams = False, self._prefill_beside_streams()
         for priority in priorities:
-            step.prefill_tokens = self._max_background_tokens if priority else step.tokens
+            usual = self._max_background_tokens if priority else step.tokens
+            step.prefill_tokens = min(usual, beside_streams)
             if is_taken or starved not in (None, priority):
                 step.prefill_tokens = 0  # less urgent prefill would delay that first token
             self._passed_over[priority] += is_taken
@@ -114,6 +124,19 @@ class Scheduler:
         if starved is not None and not step.chunks:
             return self._schedule(may_preempt)
         return list(step.chunks.values())
+
+    def _prefill_beside_streams(self) -> int:
+        """A stream's next token waits for all the prefill in its step, so that is kept short.
+
+        The limit counts the streams to come too. Were it fixed, a crowd's prompts would be read
+        more slowly than its replies end, and the batch would never fill.
+        """
+        streams = [each for each in self._running if not each.group.priority]
+        is_flowing = any(len(each.token_ids) - each.num_computed_tokens == 1 for each in streams)
+        if not (self._prompt_tokens_per_stream and is_flowing):
+            return sys.maxsize
+        count = len(streams) + sum(len(each.waiting) for each in self._queue if not each.priority)
+        return self._prompt_tokens_per_stream * max(min(count, self.max_batch), _FEWEST_STREAMS)
 
     def _continue_running(self, step: _Step, priority: int) -> None:
         block_size = self._pool.block_size
