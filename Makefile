@@ -42,7 +42,8 @@ test-clients: $(INSTALLED) $(CLIENTS)/.installed $(NODE_CLIENTS)/.installed
 
 # PEER and PEER_INT8 are the URLs of other servers to measure in turns with this one.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks $(PEER:%=--peer=%) $(PEER_INT8:%=--peer-int8=%) $(ARGS)
+	$(BIN)/python -m benchmarks $(PEER:%=--peer=%) $(PEER_INT8:%=--peer-int8=%) \
+		$(PEER_LARGE:%=--peer-large=%) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

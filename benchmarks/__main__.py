@@ -24,7 +24,8 @@ from harness.engines import PROGRAMS
 BENCHMARKS = {
     function.__name__: function
     for function in (
-        *(throughput.standard, throughput.general, roofline.roofline),
+        *(throughput.standard, throughput.large, throughput.steadiness, throughput.general),
+        roofline.roofline,
         *(overheads.logprobs, overheads.queue, overheads.speculation),
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
         *(attached.attached, attached.sidecar),
@@ -40,8 +41,9 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(BENCHMARKS)}")
-    parser.add_argument("--peer", help="the URL of another server with the 135M in 16 bits")
-    parser.add_argument("--peer-int8", help="the same in 8 bits")
+    parser.add_argument("--peer", help="other servers with the 135M in 16 bits: NAME=URL,...")
+    parser.add_argument("--peer-int8", help="the same with the 135M quantised")
+    parser.add_argument("--peer-large", help="the same with the 1.7B quantised")
     parser.add_argument("--engine", choices=PROGRAMS, help="the only one for `attached`")
     parser.add_argument("--chart", type=Path, help="where `standard` draws its SVG chart")
     parser.add_argument("--trace", type=Path, help="requests for `affinity` to replay")

@@ -1,26 +1,25 @@
 """The throughput chart, as an SVG file that reads well on light and dark pages."""
 
+from html import escape
+
 from benchmarks.turns import Figures
 
-_COLOURS = {"tokenmill": "#2f7ed8", "peer": "#9aa3ad"}
+_OURS, _PEERS = "#2f7ed8", "#9aa3ad"
 _INK = "#7a838c"
-_WIDTH, _LEFT, _TOP, _BAR, _LONGEST = 640, 140, 44, 16, 440
+_WIDTH, _LEFT, _TOP, _BAR, _LONGEST = 640, 140, 32, 16, 380
 
 
 def draw_chart(results: dict[tuple[str, int], dict[str, Figures]]) -> str:
     """`results` has each server's figures by precision and number of clients."""
     fastest = max(figures["rate"] for cell in results.values() for figures in cell.values())
     parts, y = [_text(0, 16, "Output tokens a second", 'font-weight="bold"')], _TOP
-    for index, name in enumerate(next(iter(results.values()))):
-        x = _WIDTH - 220 + 110 * index
-        parts += [_bar(x, 4, 14, name), _text(x + 20, 16, name)]
     for (precision, clients), cell in results.items():
-        parts.append(_text(0, y + _BAR + 4, f"{precision}, {clients} client{'s' * (clients > 1)}"))
+        parts.append(_text(0, y + 12, f"{precision}, {clients} client{'s' * (clients > 1)}"))
         for name, figures in cell.items():
             length = _LONGEST * figures["rate"] / fastest
             parts += [
                 _bar(_LEFT, y, length, name),
-                _text(_LEFT + length + 6, y + 12, f"{figures['rate']:.0f}"),
+                _text(_LEFT + length + 6, y + 12, f"{figures['rate']:.0f} {escape(name)}"),
             ]
             y += _BAR
         y += _BAR
@@ -33,7 +32,8 @@ def draw_chart(results: dict[tuple[str, int], dict[str, Figures]]) -> str:
 
 def _bar(x: float, y: float, length: float, name: str) -> str:
     size = f'width="{length:.1f}" height="{_BAR - 2}"'
-    return f'<rect x="{x}" y="{y}" {size} rx="2" fill="{_COLOURS[name]}"/>'
+    colour = _OURS if name == "tokenmill" else _PEERS
+    return f'<rect x="{x}" y="{y}" {size} rx="2" fill="{colour}"/>'
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
