@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenmill_worker.kernels.batch import Batch
-from tokenmill_worker.kernels.cpu.jit import kernel
+from tokenmill_worker.kernels.cpu.jit import inline, kernel
 from tokenmill_worker.kernels.cpu.memory import Integers
 from tokenmill_worker.kernels.cpu.tiles import SPAN, TILE_ROWS
 
@@ -46,6 +46,28 @@ class Layout(NamedTuple):
     owners: Integers  # [tokens]: each token's sequence
     tile_starts: Integers  # [sequences + 1]: like query_starts, for tiles of one KV head's queries
     is_short: Integers = 0  # [sequences], read only for a RoPE that has short frequencies
+
+
+@inline
+def count_rows(layout: Any, selected: bool) -> int:
+    rows: int = layout[0].num_logit_rows if selected else layout[0].num_tokens
+    return rows
+
+
+@inline
+def count_tiles(rows: int) -> int:
+    return (rows + TILE_ROWS - 1) // TILE_ROWS
+
+
+@inline
+def first_row(tile: int, rows: int) -> int:
+    """Rows are shared evenly among tiles: one with few rows waits for its own multiply-adds."""
+    return tile * rows // count_tiles(rows)
+
+
+@inline
+def tile_of(row: int, rows: int) -> int:
+    return ((row + 1) * count_tiles(rows) - 1) // rows
 
 
 def lay_out(

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tokenmill_worker.kernels.cpu.jit import inline
-from tokenmill_worker.kernels.cpu.layout import BAND_ROWS
+from tokenmill_worker.kernels.cpu.layout import BAND_ROWS, count_rows, count_tiles, first_row
 from tokenmill_worker.kernels.cpu.memory import Bytes, Floats, advance
 from tokenmill_worker.kernels.cpu.tiles import (
     FULL_PACE,
@@ -68,7 +68,7 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
     def linear(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
         """An item is one panel times one band of rows."""
         given = arguments[0]
-        rows = layout[0].num_logit_rows if given.selected else layout[0].num_tokens
+        rows = count_rows(layout, given.selected)
         depth, size = given.inputs, given.panel_bytes
         while first < last:
             # Few rows leave registers for more panels: one from each of a few runs of items.
@@ -76,12 +76,13 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
             length = (last - first) // runs
             for item in range(first, first + length):
                 band, index = divmod(item, given.num_panels)
-                start, end = _band_rows(band, rows)
+                start, end = _band_tiles(band, rows)
                 panel, stride = advance(given.panels, index * size), length * size
-                for row in range(start, end, TILE_ROWS):
-                    count = min(end - row, TILE_ROWS)
-                    left = advance(given.tiles, row * whole_spans(depth))
-                    lead, pace = _plan_prefetch(size, row - start, end - start, item == first)
+                for tile in range(start, end):
+                    row = first_row(tile, rows)
+                    count = first_row(tile + 1, rows) - row
+                    left = advance(given.tiles, tile * TILE_ROWS * whole_spans(depth))
+                    lead, pace = _plan_prefetch(size, tile - start, end - start, item == first)
                     ahead = advance(panel, lead // runs)
                     multiply(
                         storage,
@@ -106,24 +107,24 @@ def linear_stage(storage: Storage) -> Callable[..., None]:
 
 
 @inline
-def _band_rows(band: int, rows: int) -> tuple[int, int]:
-    """Bands are of whole tiles, and about equal."""
-    tiles, bands = (rows + TILE_ROWS - 1) // TILE_ROWS, (rows + BAND_ROWS - 1) // BAND_ROWS
-    return band * tiles // bands * TILE_ROWS, min((band + 1) * tiles // bands * TILE_ROWS, rows)
+def _band_tiles(band: int, rows: int) -> tuple[int, int]:
+    """Bands are about equal."""
+    tiles, bands = count_tiles(rows), (rows + BAND_ROWS - 1) // BAND_ROWS
+    return band * tiles // bands, (band + 1) * tiles // bands
 
 
 @inline
-def _plan_prefetch(panel_bytes: int, row: int, rows: int, is_cold: bool) -> tuple[int, int]:
-    """How far past a panel's start the tile at `row` of a band prefetches, and at what pace.
+def _plan_prefetch(panel_bytes: int, tile: int, tiles: int, is_cold: bool) -> tuple[int, int]:
+    """How far past a panel's start one of a band's tiles prefetches, and at what pace.
 
     A band's tiles fetch the next panel between them, so that memory is busy all through the
     arithmetic. A lone tile, or the first on a panel that nobody has fetched, leads its own reads.
     """
-    leading = TILE_ROWS if is_cold or rows <= TILE_ROWS else 0
-    if row < leading:
+    leading = 1 if is_cold or tiles == 1 else 0
+    if tile < leading:
         return _PREFETCH_BYTES, FULL_PACE
-    lead = panel_bytes + panel_bytes * (row - leading) // (rows - leading)
-    return lead, FULL_PACE * min(rows - row, TILE_ROWS) // (rows - leading)
+    lead = panel_bytes + panel_bytes * (tile - leading) // (tiles - leading)
+    return lead, FULL_PACE // (tiles - leading)
 
 
 @inline

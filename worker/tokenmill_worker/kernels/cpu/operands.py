@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 
 from tokenmill_worker.kernels.cpu.emit import I16, I32, I64, write
 from tokenmill_worker.kernels.cpu.jit import inline
+from tokenmill_worker.kernels.cpu.layout import count_rows, first_row, tile_of
 from tokenmill_worker.kernels.cpu.memory import Floats, advance
 from tokenmill_worker.kernels.cpu.tiles import TILE_ROWS, place, whole_spans
 from tokenmill_worker.kernels.cpu.vectors import (
@@ -32,6 +33,7 @@ class OperandArguments(NamedTuple):
     tiles: Floats  # [rows / TILE_ROWS, TILE_ROWS * whole_spans(width)], half used by int16
     int16: bool
     scales: Floats  # [rows]: what each row's int16 values are multiples of
+    selected: bool = False  # whether the rows are the logit rows, or all tokens
 
 
 class NormArguments(NamedTuple):
@@ -44,6 +46,7 @@ class NormArguments(NamedTuple):
     has_residual: bool
     weight: Floats  # [width]
     epsilon: float
+    selected: bool = False
 
 
 class UpdateNormArguments(NamedTuple):
@@ -57,7 +60,7 @@ def arrange(arguments: Any, layout: Any, scratch: Any, first: int, last: int) ->
     """An item is a row."""
     given = arguments[0]
     for row in range(first, last):
-        _write_operand(given, row, advance(given.source, row * given.width))
+        _write_operand(given, layout, row, advance(given.source, row * given.width))
 
 
 def add_norm(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
@@ -72,7 +75,7 @@ def add_norm(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -
                 value += load_some(residual, at, width - at, 0.0)
             store_some(residual, at, width - at, value)
         rms_norm(residual, scratch, given.weight, width, given.epsilon)
-        _write_operand(given, row, scratch)
+        _write_operand(given, layout, row, scratch)
 
 
 def norm_update(arguments: Any, layout: Any, scratch: Any, first: int, last: int) -> None:
@@ -96,9 +99,11 @@ def rms_norm(source: Any, target: Any, weight: Any, width: int, epsilon: float) 
 
 
 @inline
-def _write_operand(given: Any, row: int, source: Any) -> None:
-    width, within = given.width, row % TILE_ROWS
-    tile = advance(given.tiles, (row - within) * whole_spans(width))
+def _write_operand(given: Any, layout: Any, row: int, source: Any) -> None:
+    width, rows = given.width, count_rows(layout, given.selected)
+    index = tile_of(row, rows)
+    within = row - first_row(index, rows)
+    tile = advance(given.tiles, index * TILE_ROWS * whole_spans(width))
     if not given.int16:
         for at in range(0, width, LANES):
             store(tile, place(within, at), load_some(source, at, width - at, 0.0))

@@ -68,7 +68,11 @@ class Recorder:
         total = residual or Rows(self._buffer("sum", update.width), update.width, update.selected)
         normed, operand = self._operand_for(update)
         arguments = operands.NormArguments(
-            *operand, total.content, residual is not None, weight, self._geometry.norm_epsilon
+            **operand._asdict(),
+            residual=total.content,
+            has_residual=residual is not None,
+            weight=weight,
+            epsilon=self._geometry.norm_epsilon,
         )
         self.stages.append(Stage(operands.add_norm, arguments, update.unit))
         self.scratch_floats = max(self.scratch_floats, update.width)
@@ -155,7 +159,7 @@ class Recorder:
     def _operand_for(self, rows: Rows) -> tuple[Rows, operands.OperandArguments]:
         tiles = self._buffer("tiles", rows.width + -rows.width % SPAN)
         operand = operands.OperandArguments(
-            rows.content, rows.width, tiles, self._int8, self._scales
+            rows.content, rows.width, tiles, self._int8, self._scales, rows.selected
         )
         return Rows(tiles, rows.width, rows.selected, tiled=True), operand
 

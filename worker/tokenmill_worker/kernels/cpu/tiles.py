@@ -56,6 +56,7 @@ MOST_PANELS = 4
 FULL_PACE = 256
 
 _CACHE_LINE = 64
+_UNROLL = 4
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _SHORTS = ir.VectorType(I16, 2 * LANES)
 _POINTER = I8.as_pointer()
@@ -182,18 +183,29 @@ def _emit_tile(builder: Any, storage: Storage, rows: int, panels: int) -> None:
 def _emit_float_loop(
     builder: Any, storage: Storage, streams: list[_Stream], left: Any, depth: Any
 ) -> None:
-    with cgutils.for_range(builder, depth) as loop:
-        passed = builder.mul(loop.index, I64(_row_bytes(storage)))
-        span_start = builder.mul(builder.and_(loop.index, I64(-SPAN)), I64(TILE_ROWS))
-        column = builder.add(span_start, builder.and_(loop.index, I64(SPAN - 1)))
-        inputs = offset(builder, left, builder.mul(column, I64(4)))
-        for stream in streams:
-            stream.prefetch(builder, passed, _row_bytes(storage))
-            weights = _widen(builder, storage, offset(builder, stream.panel, passed))
-            for row in range(len(stream.totals) // 2):
-                factor = broadcast(builder, read(builder, F32, inputs, 4 * row * SPAN), LANES)
-                for weight, total in zip(weights, stream.totals[2 * row :], strict=False):
-                    builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
+    """Takes `_UNROLL` inputs a turn, which share its addressing, and then any others singly."""
+    size, whole = _row_bytes(storage), builder.and_(depth, I64(-_UNROLL))
+    for start, stop, count in ((I64(0), whole, _UNROLL), (whole, depth, 1)):
+        with cgutils.for_range_slice(builder, start, stop, I64(count)) as (index, _):
+            passed = builder.mul(index, I64(size))
+            span_start = builder.mul(builder.and_(index, I64(-SPAN)), I64(TILE_ROWS))
+            column = builder.add(span_start, builder.and_(index, I64(SPAN - 1)))
+            inputs = offset(builder, left, builder.mul(column, I64(4)))
+            for stream in streams:
+                stream.prefetch(builder, passed, count * size)
+                panel = offset(builder, stream.panel, passed)
+                for at in range(count):
+                    weights = _widen(builder, storage, offset(builder, panel, at * size))
+                    _emit_float_input(
+                        builder, stream.totals, offset(builder, inputs, 4 * at), weights
+                    )
+
+
+def _emit_float_input(builder: Any, totals: list[Any], inputs: Any, weights: list[Any]) -> None:
+    for row in range(len(totals) // 2):
+        factor = broadcast(builder, read(builder, F32, inputs, 4 * row * SPAN), LANES)
+        for weight, total in zip(weights, totals[2 * row :], strict=False):
+            builder.store(multiply_add(builder, factor, weight, builder.load(total)), total)
 
 
 def _emit_int8_loop(builder: Any, streams: list[_Stream], left: Any, depth: Any) -> None:
@@ -205,12 +217,15 @@ def _emit_int8_loop(builder: Any, streams: list[_Stream], left: Any, depth: Any)
         inputs = offset(builder, left, builder.mul(span.index, I64(2 * SPAN * TILE_ROWS)))
         for dot in itertools.chain(*dots):
             builder.store(_WORDS(None), dot)
-        with cgutils.for_range(builder, I64(SPAN // 2)) as pair:
-            at = builder.add(passed, builder.mul(pair.index, I64(2 * PANEL)))
-            pairs = offset(builder, inputs, builder.mul(pair.index, I64(4)))
+        with cgutils.for_range_slice(builder, I64(0), I64(SPAN), I64(_UNROLL)) as (index, _):
+            at = builder.add(passed, builder.mul(index, I64(PANEL)))
+            pairs = offset(builder, inputs, builder.mul(index, I64(2)))
             for stream, own in zip(streams, dots, strict=True):
-                stream.prefetch(builder, at, 2 * PANEL)
-                _emit_int8_pair(builder, own, pairs, offset(builder, stream.panel, at))
+                stream.prefetch(builder, at, _UNROLL * PANEL)
+                values = offset(builder, stream.panel, at)
+                for more in range(0, _UNROLL, 2):
+                    pair = offset(builder, pairs, 2 * more)
+                    _emit_int8_pair(builder, own, pair, offset(builder, values, more * PANEL))
         at = builder.add(passed, I64(SPAN * PANEL))
         for stream, own in zip(streams, dots, strict=True):
             stream.prefetch(builder, at, 2 * PANEL)
