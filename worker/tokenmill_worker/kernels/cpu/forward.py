@@ -1,5 +1,6 @@
 """The CPU kernel set: float32 arithmetic on weights as narrow as the checkpoint's, or int8."""
 
+import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -33,6 +34,7 @@ class CpuKernels:
         self._max_step_tokens = max_step_tokens
         self._head_items = geometry.head_dim + -geometry.head_dim % SPAN
         self._arena = Arena()
+        self._layers = itertools.count()
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -50,8 +52,11 @@ class CpuKernels:
         return packed
 
     def new_cache(self, num_blocks: int) -> Array:
-        shape = num_blocks, self._geometry.num_kv_heads, 2, BLOCK_SIZE * self._head_items
-        return self._arena.zeros(shape, cache_dtype(self._int8))
+        """The first write to a huge page can take milliseconds. Layers skip a few blocks each, a
+        64th of the cache at most, so that they do not all reach a new page in the same step."""
+        skipped = next(self._layers) % max(num_blocks // 64, 1)
+        shape = skipped + num_blocks, self._geometry.num_kv_heads, 2, BLOCK_SIZE * self._head_items
+        return self._arena.zeros(shape, cache_dtype(self._int8))[skipped:]
 
     def bind(self, decoder: CpuDecoder) -> Callable[[Batch], torch.Tensor]:
         team = Team(self._threads)
