@@ -46,7 +46,7 @@ def large(peer_large: str | None) -> None:
 def steadiness() -> None:
     """What `--prompt-tokens-per-stream` costs and gains, at 8 and 32 clients. 0 is no limit."""
     with ExitStack() as stack:
-        flags = {str(limit): f"--prompt-tokens-per-stream={limit}" for limit in (2, 4, 0)}
+        flags = {str(limit): f"--prompt-tokens-per-stream={limit}" for limit in (3, 8, 0)}
         servers: Servers = {
             limit: stack.enter_context(serving(flag)).base_url for limit, flag in flags.items()
         }

@@ -248,7 +248,7 @@ class WorkerSettings(EngineSettings, ProcessSettings):
     prompt_tokens_per_stream: int | None = Field(None, ge=0)
     """Keeps streams steady. While one flows, a step reads at most this many prompt tokens for each
     interactive sequence, counting 8 or more. 0 is no limit, and a GPU's default. On a CPU the
-    default is 4, or a 64th of `--max-step-tokens` if that is more."""
+    default is 3, or an 80th of `--max-step-tokens` if that is more."""
     kv_cache_tokens: int | None = Field(None, ge=1)
     """The size of the KV cache. By default it follows from the model and the memory."""
     max_model_len: int | None = Field(None, ge=_SHORTEST_CONTEXT)

@@ -45,7 +45,7 @@ def build_engine(
     max_batch = settings.max_batch or _DEFAULT_MAX_BATCH[device]
     max_step_tokens = settings.max_step_tokens or max(_DEFAULT_MAX_STEP_TOKENS[device], max_batch)
     if (per_stream := settings.prompt_tokens_per_stream) is None:
-        per_stream = max(max_step_tokens // 64, 4) if device == "cpu" else 0
+        per_stream = max(max_step_tokens // 80, 3) if device == "cpu" else 0
     model = load(
         card,
         device=device,
