@@ -40,7 +40,7 @@ test-clients: $(INSTALLED) $(CLIENTS)/.installed $(NODE_CLIENTS)/.installed
 	FLEET_PYTHON=$(BIN)/python $(CLIENTS)/bin/pytest -c tests/clients/pytest.ini \
 	  $(or $(ARGS),tests/clients)
 
-# PEER and PEER_INT8 are the URLs of other servers to measure in turns with this one.
+# PEER, PEER_INT8 and PEER_LARGE list other servers to measure in turns with this one: NAME=URL,...
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(PEER:%=--peer=%) $(PEER_INT8:%=--peer-int8=%) \
 		$(PEER_LARGE:%=--peer-large=%) $(ARGS)

@@ -18,17 +18,21 @@ class Tokenizer:
 
     def __init__(self, definition: str) -> None:
         """`definition` is the text of a tokenizer.json."""
-        # One emoji among the tokens would make a `str` take four bytes for every character.
-        self._definition = definition.encode()
         self._bytes: dict[int, bytes] = {}
         self._table = b""  # after `compact`, the bytes of all tokens, and where each one starts
         self._starts = array("I")
+        self.definition = definition
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
 
     @property
     def definition(self) -> str:
         return (zlib.decompress(self._definition) if self._starts else self._definition).decode()
+
+    @definition.setter
+    def definition(self, text: str) -> None:
+        # One emoji among the tokens would make a `str` take four bytes for every character.
+        self._definition = zlib.compress(text.encode(), level=1) if self._starts else text.encode()
 
     def compact(self) -> None:
         """Keeps what `token_bytes` needs, and frees the rest until another method is called.
@@ -38,9 +42,9 @@ class Tokenizer:
         """
         size = max(self._backend.get_vocab().values(), default=0) + 1
         pieces = list(map(self._find_bytes, range(size)))
-        self._definition = zlib.compress(self.definition.encode(), level=1)
-        self._table = b"".join(pieces)
+        definition, self._table = self.definition, b"".join(pieces)
         self._starts = array("I", accumulate(map(len, pieces), initial=0))
+        self.definition = definition
         del self._backend
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

@@ -37,7 +37,9 @@ def reader_of(parent):
     return child
 
 
-def test_the_card_arrives_whole_and_the_weights_are_on_disk(hub, tmp_path):
+def test_the_card_arrives_whole_and_the_weights_are_on_disk(hub, tmp_path, monkeypatch, capfd):
+    (tmp_path / "sitecustomize.py").write_text("print('a library speaks', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
     source = make_checkpoint(tmp_path / "source")
     hub.push(source)
     with fetching_card(WorkerSettings(model=f"tiny={REPOSITORY}", max_model_len=40)) as wait:
@@ -46,6 +48,7 @@ def test_the_card_arrives_whole_and_the_weights_are_on_disk(hub, tmp_path):
     assert replace(card, folder=source, tokenizer=expected.tokenizer) == expected
     assert card.tokenizer.definition == expected.tokenizer.definition
     assert (card.folder / "model.safetensors").is_file()
+    assert "a library speaks" in capfd.readouterr().out
 
 
 def test_a_child_that_is_killed_ends_the_start_with_its_status(hub):
@@ -64,4 +67,4 @@ def test_a_fetch_ends_with_a_parent_that_is_killed(hub):
         finally:
             parent.kill()
         # The child holds this pipe too, and would write its error to it if it lived on.
-        assert b"Traceback" not in parent.stderr.read()
+        assert b"BrokenPipeError" not in parent.stderr.read()

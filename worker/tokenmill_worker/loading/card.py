@@ -11,9 +11,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import IO, TYPE_CHECKING, Literal
 
 from tokenmill.catalog import ModelCard, fetch_weights, open_model, pin_model
 from tokenmill.errors import StartupError
@@ -42,19 +42,25 @@ def fetching_card(settings: "WorkerSettings") -> Iterator[Callable[[], ModelCard
     """Starts the child, and gives a function that waits for its card or raises its refusal."""
     order = settings.model_dump_json(include=_CHILD_SETTINGS)
     command = [sys.executable, "-P", "-m", __name__, settings.log_level, settings.log_format, order]
-    # In a session of its own it gets no Ctrl-C. It ends when its input closes.
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-    ) as child:
-        try:
-            yield partial(_receive, child, settings.model)
-        finally:
-            child.kill()
+    reader, writer = os.pipe()  # not its standard output, which libraries print to
+    with os.fdopen(reader, "rb") as replies:
+        with os.fdopen(writer, "wb"):
+            child = subprocess.Popen(
+                [*command, str(writer)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.PIPE,  # it ends when this closes
+                pass_fds=[writer],
+                start_new_session=True,  # where it gets no Ctrl-C
+            )
+        with child:
+            try:
+                yield partial(_receive, child, replies, settings.model)
+            finally:
+                child.kill()
 
 
-def _receive(child: "subprocess.Popen[bytes]", model: str) -> ModelCard:
-    assert child.stdout
-    reply = child.stdout.read()
+def _receive(child: "subprocess.Popen[bytes]", replies: IO[bytes], model: str) -> ModelCard:
+    reply = replies.read()
     if status := child.wait():
         raise StartupError(f"the process that reads model {model!r} exited with status {status}")
     outcome: ModelCard | StartupError = pickle.loads(reply)
@@ -83,12 +89,11 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _main(log_level: str, log_format: str, order: str) -> None:
+def _main(log_level: str, log_format: str, order: str, writer: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     configure_logging(log_level, "json" if log_format == "json" else "text")
-    with redirect_stdout(sys.stderr):
-        outcome = _fetch_for_parent(**json.loads(order))
-    pickle.dump(outcome, sys.stdout.buffer)
+    with os.fdopen(int(writer), "wb") as replies:
+        pickle.dump(_fetch_for_parent(**json.loads(order)), replies)
 
 
 if __name__ == "__main__":

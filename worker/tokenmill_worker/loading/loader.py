@@ -97,7 +97,8 @@ def _load_on_cpu(
     kernels: Kernels[Any, Any, Any, Any],
     limits: Limits,
 ) -> NativeModel:
-    count = min(torch.get_num_threads(), _MOST_PACKING_THREADS)
+    is_threaded = isinstance(kernels, TorchKernels)  # torch has threads of its own
+    count = 1 if is_threaded else min(torch.get_num_threads(), _MOST_PACKING_THREADS)
     with ThreadPoolExecutor(count, thread_name_prefix="packing") as packers:
         decoder = WeightReader(checkpoint, architecture, kernels).read_decoder(packers.map)
     tokens = limits.cache_tokens or capacity.cpu_cache_tokens(
