@@ -60,7 +60,8 @@ def logprobs() -> None:
                     reply.raise_for_status()
             return {"rate": 8 * STANDARD.output_tokens / (time.perf_counter() - started)}
 
-        results = in_turns({f"{count} of 8": partial(wave, count) for count in (0, 1, 8)}, rounds=9)
+        waves = {f"{count} of 8": partial(wave, count) for count in (0, 1, 8)}
+        results = in_turns(waves, rounds=41)  # it takes many to tell 5% from noise
     _print_rates("Requests with 5 logprobs", results)
 
 
