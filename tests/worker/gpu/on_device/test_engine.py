@@ -59,7 +59,7 @@ def start(device, sizes, monkeypatch):
 
     def start(card, speculate="off"):
         settings = SimpleNamespace(  # WorkerSettings needs pydantic
-            **dict.fromkeys(["max_model_len", "threads", "quantize"]),
+            **dict.fromkeys(["max_model_len", "threads", "quantize", "prompt_tokens_per_stream"]),
             max_batch=MAX_BATCH,
             max_step_tokens=sizes.step,
             kv_cache_tokens=sizes.cache,
