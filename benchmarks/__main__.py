@@ -10,6 +10,7 @@ from benchmarks import (
     backlog,
     batch_scale,
     costly,
+    embeddings,
     front_end,
     latency,
     memory,
@@ -25,7 +26,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(throughput.standard, throughput.large, throughput.steadiness, throughput.general),
-        roofline.roofline,
+        *(roofline.roofline, embeddings.embeddings),
         *(overheads.logprobs, overheads.queue, overheads.speculation),
         *(latency.prefix, latency.beside_a_batch, latency.start_up, latency.failover),
         *(attached.attached, attached.sidecar),

@@ -15,6 +15,9 @@ MAX_JSON_PARTS = 2**19
 """Objects, arrays and keys. Decoding holds the GIL, and these are what makes it slow."""
 MAX_N = 128
 MAX_PROMPTS = 2048
+"""Also the inputs to embed, and the documents to rerank."""
+MAX_INPUT_TOKENS = 2**21
+"""In all of those inputs, or of those documents with the query counted for each."""
 MAX_CHOICES = 4096
 """Prompts times `n`."""
 MAX_REPEATED_VALUES = 2**21

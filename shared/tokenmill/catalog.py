@@ -15,12 +15,13 @@ from tokenmill.model_config import (
     resolve_text_config,
     vocab_size_of,
 )
+from tokenmill.pooler import POOLER_FILES, POOLER_WEIGHTS, Pooler, Task, read_pooler
 from tokenmill.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 # Release 1 fetched none of these, and a cache that it filled must still serve without the hub.
-_MORE_TEMPLATES = ("chat_template.json", "additional_chat_templates/*.jinja")
+_OPTIONAL_FILES = ("chat_template.json", "additional_chat_templates/*.jinja", *POOLER_FILES)
 _METADATA_FILES = [
     "config.json",
     "generation_config.json",
@@ -28,10 +29,10 @@ _METADATA_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    *_MORE_TEMPLATES,
+    *_OPTIONAL_FILES,
 ]
 _WEIGHT_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ["model*.safetensors", _WEIGHT_INDEX]
+_WEIGHT_FILES = ["model*.safetensors", _WEIGHT_INDEX, POOLER_WEIGHTS]
 _FALLBACK_CONTEXT_LENGTH = 2048
 
 
@@ -55,6 +56,12 @@ class ModelCard:
     eos_token_ids: frozenset[int]
     exact_fingerprint: str = ""
     """Of the whole config and tokenizer as they are written. Release 1 knows no other."""
+    pooler: Pooler | None = None
+    """For a model that embeds or reranks, and so generates nothing."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooler.task if self.pooler else "generate"
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -114,15 +121,19 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
     generation_config = _read_json(folder / "generation_config.json")
     tokenizer_config = _read_tokenizer_config(folder)
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
+    pooler = read_pooler(folder, config, tokenizer_config)
+    limits = max_model_len, pooler.max_length if pooler else None
+    max_model_len = min(filter(None, limits), default=None)
     vocab_size, context_length = _read_sizes(source, config, max_model_len)
     if weights:
         _fetch_other_shards(source, folder)
     definition = tokenizer.definition
+    identity = config | {"pooler": pooler.essence} if pooler else config
     return ModelCard(
         name=name,
         pool=pool_for(model),
         folder=folder,
-        fingerprint=fingerprint(config, definition),
+        fingerprint=fingerprint(identity, definition),
         config=config,
         generation_config=generation_config,
         tokenizer_config=tokenizer_config,
@@ -132,7 +143,8 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
         eos_token_ids=_eos_token_ids(
             tokenizer, tokenizer_config, *nested_configs(config), generation_config
         ),
-        exact_fingerprint=exact_fingerprint(config, definition),
+        exact_fingerprint=exact_fingerprint(identity, definition),
+        pooler=pooler,
     ).with_context_at_most(max_model_len)
 
 
@@ -150,7 +162,7 @@ def locate(source: str, patterns: list[str]) -> Path:
         return Path(source)
     from tokenmill.hub import fetch_snapshot  # slow to import, and a folder does not need it
 
-    return fetch_snapshot(*_split_revision(source), patterns, optional=_MORE_TEMPLATES)
+    return fetch_snapshot(*_split_revision(source), patterns, optional=_OPTIONAL_FILES)
 
 
 def _split_revision(source: str) -> tuple[str, str | None]:

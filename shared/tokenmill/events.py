@@ -3,6 +3,8 @@
 A log holds, for each prompt, one `Prefilled` ahead of anything from that prompt's choices; for each
 choice, its `Token`s and then one `Finished`; and one `Ended`, last. Choices interleave. A job that
 does not complete may reach `Ended` at any point.
+
+The log of a job that pools holds one `Pooled` for each choice instead, in any order.
 """
 
 from typing import Literal, TypeAlias
@@ -59,6 +61,16 @@ class Finished(msgspec.Struct, frozen=True, array_like=True, tag="f"):
     """Of its prompt, from an engine that says so only at the end. Counted as `Prefilled`'s are."""
 
 
+class Pooled(msgspec.Struct, frozen=True, array_like=True, tag="v"):
+    """A choice's vector, which finishes it."""
+
+    choice: int
+    vector: bytes
+    """Finite little-endian float32 values. A score is a vector of one."""
+    weights: str = ""
+    """As a `Token`'s."""
+
+
 class Ended(msgspec.Struct, frozen=True, array_like=True, tag="e"):
     """The job's one ending."""
 
@@ -69,7 +81,7 @@ class Ended(msgspec.Struct, frozen=True, array_like=True, tag="e"):
     """The store's clock, stamped as the entry is written."""
 
 
-Event: TypeAlias = Prefilled | Token | Finished | Ended
+Event: TypeAlias = Prefilled | Token | Finished | Pooled | Ended
 
 encode_event = msgspec.json.Encoder().encode
 decode_event = msgspec.json.Decoder[Event](Event).decode

@@ -8,9 +8,10 @@ from enum import StrEnum
 
 import msgspec
 
-from tokenmill.params import SamplingParams
+from tokenmill.params import PoolingParams, SamplingParams
 
-FORMAT_VERSION = 1
+POOLING_VERSION = FORMAT_VERSION = 2
+"""The format that a job needs if it pools, and the newest that this release reads."""
 DEFAULT_TENANT = "default"
 
 _JOB_ID = re.compile(r"job_[0-9a-f]{14}([0-9a-f]{8})[0-9a-f]{24}")
@@ -67,8 +68,10 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     created_at: float = 0.0
     traceparent: str = ""
     """The W3C trace context that the worker's spans continue."""
-    version: int = FORMAT_VERSION
+    version: int = 1
     """The lowest format that can express the job. Only a worker that reads it gets the job."""
+    pooling: PoolingParams | None = None
+    """With this, a choice's output is a vector and no tokens."""
 
     @property
     def num_choices(self) -> int:

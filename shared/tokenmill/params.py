@@ -1,4 +1,4 @@
-"""How to sample: the one form that every endpoint's request is converted to."""
+"""How to sample, or to pool: the forms that every endpoint's request is converted to."""
 
 from typing import Any, Literal
 
@@ -62,3 +62,18 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tr
     @property
     def is_greedy(self) -> bool:
         return self.temperature <= GREEDY_TEMPERATURE
+
+
+class PoolingParams(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """For a job that gets one vector for each prompt. The model's files say the rest."""
+
+    dimensions: int | None = None
+    """Keeps this many of a vector's first values."""
+    skipped_tokens: int = 0
+    """At the start of each prompt. The model reads them, but their states are not pooled."""
+    second_starts: tuple[int, ...] = ()
+    """Where the tokens of type 1 begin in each prompt, for a model that tells a pair's apart."""
+
+
+NO_SAMPLING = SamplingParams(max_tokens=0, seed=0, temperature=0.0)
+"""The `params` of a job that pools."""

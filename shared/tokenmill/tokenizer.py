@@ -52,6 +52,11 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def template(self, *, is_pair: bool) -> list[tuple[int, int | None, int]]:
+        """For a sample of one text or two: each token's id, which text it is of, and its type."""
+        encoding = self._backend.encode("a", "a" if is_pair else None)
+        return list(zip(encoding.ids, encoding.sequence_ids, encoding.type_ids, strict=True))
+
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The inverse of `encode`, for text that starts at the first of these tokens."""
         [text] = self._backend.decode_batch([list(token_ids)], skip_special_tokens)

@@ -170,7 +170,7 @@ def test_only_workers_get_the_key_and_the_command(install_gpus, monkeypatch):
 
 @pytest.mark.parametrize(("flags", "downloads"), [({}, ["a"]), ({"engine": "vllm", **URL}, [])])
 def test_weights_are_downloaded_only_for_the_built_in_engine(
-    monkeypatch, tmp_path, flags, downloads
+    monkeypatch, tmp_path, card, flags, downloads
 ):
     async def run_fleet(plan, on_ready):
         pass
@@ -178,7 +178,7 @@ def test_weights_are_downloaded_only_for_the_built_in_engine(
     asked = []
     monkeypatch.setattr(preflight, "download_weights", asked.append)
     monkeypatch.setattr(preflight, "pin_models", list)
-    monkeypatch.setattr(preflight, "check_model", lambda *_, **__: True)
+    monkeypatch.setattr(preflight, "read_model", lambda *_, **__: card)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(main, "configure_logging", lambda *_: None)
     monkeypatch.setattr(main, "check_store", lambda _: None)

@@ -61,6 +61,7 @@ class Request(OpenAIRequest, metaclass=_Adapter):
     def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
         """Goes through `plan`, `convert` and `check_repeats`, which a subclass may override."""
         asked = self._asked(model, history)
+        assert isinstance(asked, Generation)
         view, output = decode_view(encode(asked.view)), asked.output
         grammar, has_text, ignored = None, True, [*asked.ignored]
         if isinstance(asked.prompt, Conversation):

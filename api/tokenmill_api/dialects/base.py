@@ -3,13 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from tokenmill.errors import RequestError
 from tokenmill.jobs import Job
+from tokenmill.pooler import Task
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.dialects.conversion import Prepared, convert, count_tokens
 from tokenmill_api.dialects.generation import Delivery, Generation
+from tokenmill_api.dialects.inputs import Inputs, convert_inputs
 from tokenmill_api.dialects.rendering import Renderer, data_frame
 from tokenmill_api.dialects.validation import Fields
 from tokenmill_api.prompting.ignored import Ignored
@@ -18,6 +20,9 @@ from tokenmill_api.prompting.served import ServedModel
 
 class Body(Fields):
     """The schema of an endpoint's request. All of its fields are the dialect's own."""
+
+    task: ClassVar[Task] = "generate"
+    """What its model must do."""
 
     _hinted: Sequence[Ignored] = ()
 
@@ -31,17 +36,22 @@ class Body(Fields):
     def delivery(self) -> Delivery: ...
 
     @abstractmethod
-    def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
+    def translate(
+        self, model: ServedModel, history: Sequence[dict[str, Any]]
+    ) -> Generation | Inputs:
         """`history` holds the items of the stored reply that the request continues."""
 
     def prepare(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Prepared:
-        return convert(self._asked(model, history), model)
+        asked = self._asked(model, history)
+        return convert_inputs(asked, model) if isinstance(asked, Inputs) else convert(asked, model)
 
     def count_tokens(
         self, model: ServedModel, history: Sequence[dict[str, Any]]
     ) -> tuple[int, list[Ignored]]:
         """Those of its prompt, for a dialect that takes conversations."""
-        return count_tokens(self._asked(model, history), model)
+        asked = self._asked(model, history)
+        assert isinstance(asked, Generation)
+        return count_tokens(asked, model)
 
     def with_items(self, items: Mapping[str, dict[str, Any]]) -> Self:
         """With the stored items that its delivery refers to."""
@@ -51,7 +61,8 @@ class Body(Fields):
         """Without what asks for its job to be kept, since a row's goes once it has ended."""
         return self
 
-    def _asked(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation:
+    def _asked(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Generation | Inputs:
+        model.check_task(self.task)
         asked = self.translate(model, history)
         return replace(asked, ignored=[*self._hinted, *asked.ignored])
 

@@ -9,7 +9,7 @@ import msgspec
 
 from tokenmill.engines import uses_of
 from tokenmill.errors import RequestError
-from tokenmill.params import SamplingParams
+from tokenmill.params import PoolingParams, SamplingParams
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.dialects.generation import Generation, Prompts, Sampling
 from tokenmill_api.dialects.lengths import check_fleet_holds, fitted, reply_limit, tokens_to_keep
@@ -28,6 +28,7 @@ class Prepared:
     view: bytes
     """All that rendering needs beyond the job. It is stored with it."""
     ignored: Sequence[Ignored] = ()
+    pooling: PoolingParams | None = None
 
 
 def convert(asked: Generation, model: ServedModel) -> Prepared:

@@ -1,15 +1,17 @@
-"""The generation endpoints, by URL."""
+"""The endpoints that make a job, by URL."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 from tokenmill.errors import RequestError
-from tokenmill_api.dialects import chat, completions, messages, responses
+from tokenmill_api.dialects import chat, completions, messages, pooling, responses
 from tokenmill_api.dialects.base import Dialect
 
+_GENERATING = (chat.DIALECT, completions.DIALECT, responses.DIALECT, messages.DIALECT)
+
 DIALECTS: Mapping[str, Dialect] = MappingProxyType(
-    {each.DIALECT.url: each.DIALECT for each in (chat, completions, responses, messages)}
+    {each.url: each for each in (*_GENERATING, pooling.EMBEDDINGS, pooling.RERANK)}
 )
 
 

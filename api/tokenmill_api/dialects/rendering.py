@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import msgspec
 
 from tokenmill.errors import RequestError
-from tokenmill.events import Ended, Event, Finished, Prefilled, Token
+from tokenmill.events import Ended, Event, Finished, Pooled, Prefilled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tokenizer import Tokenizer
 from tokenmill_api.parsing.formats.registry import FORMATS
@@ -19,6 +19,8 @@ VIEW_VERSION = 1
 PACKED_LOG_VERSION = NEWEST_VIEW_VERSION = 4
 
 encode = msgspec.json.encode
+
+DONE_FRAME = b"data: [DONE]\n\n"
 
 # JSON escapes this byte wherever it occurs.
 _GAP = b"\0"
@@ -129,6 +131,10 @@ class Renderer(ABC):
         if isinstance(event, Finished):
             self._num_cached_tokens += event.cached_tokens
             return self._finished(event)
+        if isinstance(event, Pooled):
+            if event.weights:
+                self._name_weights(event.weights)
+            return self._pooled(event)
         return self._ended(event)
 
     def usage(self) -> Usage:
@@ -163,6 +169,10 @@ class Renderer(ABC):
 
     @abstractmethod
     def _ended(self, event: Ended) -> Sequence[Frame]: ...
+
+    def _pooled(self, event: Pooled) -> Sequence[Frame]:
+        """No job that generates has this event."""
+        return []
 
     def _name_weights(self, weights: str) -> None:
         """A reply that was continued across weights names each of them, in order."""
@@ -213,3 +223,9 @@ def derived_id(prefix: str, job_id: str, *place: str | int) -> str:
 
 def failure_message(event: Ended) -> str:
     return event.message or f"The job ended as {event.status.value}."
+
+
+def failure_frame(event: Ended) -> bytes:
+    """In OpenAI's shape, for a job that has not completed."""
+    code = event.code or event.status.value
+    return data_frame(RequestError(failure_message(event), status=500, code=code).body())

@@ -14,7 +14,7 @@ from tokenmill.broker.prefixes import prefixes_of
 from tokenmill.broker.producer import Refused, Terms
 from tokenmill.broker.store import Store, StoreFull, StoreUnavailable
 from tokenmill.errors import RequestError
-from tokenmill.jobs import Announcement, Job, Lane, new_job_id
+from tokenmill.jobs import POOLING_VERSION, Announcement, Job, Lane, new_job_id
 from tokenmill_api.dialects.base import Body, Counting
 from tokenmill_api.dialects.generation import Delivery
 from tokenmill_api.dialects.registry import DIALECTS
@@ -225,6 +225,8 @@ def make_job(
         cache_salt=prepared.cache_salt,
         created_at=time.time(),
         traceparent=submission.traceparent,
+        version=POOLING_VERSION if prepared.pooling else 1,
+        pooling=prepared.pooling,
     )
     return Reply(pool, submission.url, job, for_packed_log(prepared.view))
 

@@ -32,7 +32,8 @@ async function refresh(asked) {
   keyView.show(owner);
   fleetView.show(await asked.json("v1/fleet"));
   // The fleet also has the models that are removed, and take no more requests.
-  playground.offer((await asked.json("v1/models")).data.map(({ id }) => id));
+  const generating = (await asked.json("v1/models")).data.filter(({ task }) => !task);
+  playground.offer(generating.map(({ id }) => id));
   await jobsView.refresh(asked, answer.admin);
   if (answer.admin) await usageView.refresh(asked);
   byId("version").textContent ||= (await asked.json("version")).version;

@@ -51,6 +51,10 @@ class PromptEncoder:
             return False
         return len(self.tokenize(text, add_special_tokens=add_special_tokens)) <= num_tokens
 
+    def head_of(self, text: str, num_tokens: int) -> str:
+        """A start of the text that surely has more tokens than this, or else all of it."""
+        return text[: self._length_with(text, num_tokens, from_end=False)]
+
     def check_ids(self, token_ids: Collection[int], param: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
             raise RequestError(
@@ -71,20 +75,25 @@ class PromptEncoder:
         return bos + token_ids[len(bos) - keep :]
 
     def _start_of_tail(self, text: str, num_tokens: int) -> int:
-        """Where an end of the text begins that surely has more tokens than this, or else 0.
+        """Where an end of the text begins that surely has more tokens than this, or else 0."""
+        return len(text) - self._length_with(text, num_tokens, from_end=True)
+
+    def _length_with(self, text: str, num_tokens: int, *, from_end: bool) -> int:
+        """Of a part of the text that surely has more tokens than this, or else of the whole.
 
         So the work spent on a huge text depends on the context's length and not on its own.
         """
         if len(text) <= max(_SLICE_LENGTH, num_tokens * _USUAL_TOKEN_LENGTH):
-            return 0
+            return len(text)
         found = 0
-        for start in range(len(text) - _SLICE_LENGTH, 0, -_SLICE_LENGTH):
+        for length in range(_SLICE_LENGTH, len(text), _SLICE_LENGTH):
+            start = len(text) - length if from_end else length - _SLICE_LENGTH
             piece = text[start : start + _SLICE_LENGTH]
             found += len(self._tokenizer.encode(piece, add_special_tokens=False))
             found -= _TOKENS_ADDED_BY_A_CUT
             if found > num_tokens:
-                return start
-        return 0
+                return length
+        return len(text)
 
     def _too_long(self, count: str, param: str) -> RequestError:
         return RequestError(

@@ -9,9 +9,11 @@ from tokenmill.catalog import ModelCard, open_model
 from tokenmill.errors import RequestError, StartupError
 from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin, load_plugins
+from tokenmill.pooler import Task
 from tokenmill_api.parsing.formats.base import Format
 from tokenmill_api.prompting.fleet_context import FleetContext
 from tokenmill_api.prompting.fleet_refusals import FleetRefusals
+from tokenmill_api.prompting.framing import Frame
 from tokenmill_api.prompting.overrides import (
     find_reply_formats,
     read_chat_templates,
@@ -23,6 +25,11 @@ from tokenmill_api.prompting.templates import ChatTemplate, TemplateError, load_
 logger = logging.getLogger(__name__)
 
 _DEFAULTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_TASKS: dict[Task, tuple[str, str]] = {
+    "generate": ("generate text", "/v1/chat/completions or /v1/completions"),
+    "embed": ("make embeddings", "/v1/embeddings"),
+    "rerank": ("rerank documents", "/v1/rerank"),
+}
 
 
 class ServedModel:
@@ -42,9 +49,13 @@ class ServedModel:
         self.fleet_refusals = FleetRefusals(engine, memory_seconds)
         self.plugins = plugins
         self.grammars = GrammarChecker(card)
-        # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
-        with suppress(GrammarError):  # a request that has a grammar is told, and the rest work
-            self.grammars.prepare()
+        self.frame = Frame()
+        if card.pooler:
+            self.frame = Frame.of(card.tokenizer, is_pair=card.task == "rerank")
+        else:
+            # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
+            with suppress(GrammarError):  # a request that has a grammar is told, and the rest work
+                self.grammars.prepare()
         self.prompts = PromptEncoder(
             card.tokenizer, vocab_size=card.vocab_size, context_length=card.context_length
         )
@@ -64,6 +75,15 @@ class ServedModel:
                     name,
                     card.name,
                 )
+
+    def check_task(self, task: Task) -> None:
+        if task != self.card.task:
+            asked, (able, urls) = _TASKS[task][0], _TASKS[self.card.task]
+            raise RequestError(
+                f"The model {self.card.name!r} cannot {asked}. It can {able}, at {urls}.",
+                param="model",
+                code="unsupported_task",
+            )
 
     def template(self, *, with_tools: bool) -> ChatTemplate:
         for_tools = self._templates.get("tool_use") if with_tools else None

@@ -1,4 +1,4 @@
-"""The generation endpoints, which differ only in their dialect."""
+"""The endpoints that answer with a job's reply, which differ only in their dialect."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -106,4 +106,5 @@ async def _describe(pool: Pool) -> dict[str, Any]:
         "created": int((card.folder / "config.json").stat().st_mtime),
         "owned_by": "tokenmill",
         "max_model_len": pool.model.fleet_context.length,
+        **({"task": card.task} if card.pooler else {}),
     }

@@ -17,6 +17,8 @@ from tokenmill_ops.batch.worksheet import Result, Worksheet
 
 _ENDPOINT_BY_FIELD = {
     "messages": "/v1/chat/completions",
+    "documents": "/v1/rerank",
+    "encoding_format": "/v1/embeddings",
     "input": "/v1/responses",
     "prompt": "/v1/completions",
 }

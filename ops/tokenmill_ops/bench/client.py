@@ -88,7 +88,8 @@ class Client:
                 if response.status != 200:
                     cause = await _refusal(response)
                     raise StartupError(f"cannot list the server's models: {cause}")
-                return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+                models = msgspec.json.decode(await response.read())["data"]
+                return str(min(models, key=lambda model: "task" in model)["id"])  # that generates
         except (aiohttp.ClientError, TimeoutError) as error:
             raise StartupError(f"cannot reach the server: {_describe(error)}") from error
         except (ValueError, LookupError, TypeError) as error:

@@ -2,7 +2,7 @@ import io
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 from pydantic import AfterValidator, AnyHttpUrl, Field, Json, SecretStr
@@ -10,6 +10,15 @@ from pydantic_settings import BaseSettings, NoDecode
 
 from tokenmill.settings import ProcessSettings
 from tokenmill_ops.flags import SettingsError, flag_for
+
+_Endpoint: TypeAlias = Literal[
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+]
 
 # The flag is --schema, and pydantic has a deprecated method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "(Table|Batch)Settings"')
@@ -63,9 +72,7 @@ class BatchSettings(TableSettings):
     """The server, with or without /v1."""
     api_key: SecretStr | None = None
     """Sent as a bearer token."""
-    batch_endpoint: (
-        Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"] | None
-    ) = None
+    batch_endpoint: _Endpoint | None = None
     """What the rows are requests for. By default, what the first row says."""
     completion_window: str = "24h"
     """How long the batch may take: a number and one of s, m, h or d."""

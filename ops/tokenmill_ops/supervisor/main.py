@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from tokenmill.broker.roster import Roster
@@ -17,7 +18,7 @@ from tokenmill_ops.supervisor import preflight
 from tokenmill_ops.supervisor.fleet import run_fleet
 from tokenmill_ops.supervisor.plan import make_plan, metrics_ports_to_open
 from tokenmill_ops.supervisor.settings import ServeSettings
-from tokenmill_ops.supervisor.welcome import offer_administration, offer_request
+from tokenmill_ops.supervisor.welcome import offer_administration, offer_request, route_to_try
 
 logger = logging.getLogger(__name__)
 
@@ -41,16 +42,14 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
         with_own_template = preflight.check_overrides(settings)
         settings = settings.model_copy(update={"model": preflight.pin_models(settings.model)})
         is_built_in = bool(settings.max_workers) and not settings.is_attached
-        has_chat = [
-            preflight.check_model(
-                model,
-                max_model_len=settings.max_model_len,
-                is_built_in=is_built_in,
-                trust_remote_code=settings.trust_remote_code,
-                quantize=settings.quantize,
-            )
-            for model in settings.model
-        ]
+        read_model = partial(
+            preflight.read_model,
+            max_model_len=settings.max_model_len,
+            is_built_in=is_built_in,
+            trust_remote_code=settings.trust_remote_code,
+            quantize=settings.quantize,
+        )
+        routes = dict(route_to_try(read_model(it), with_own_template) for it in settings.model)
         for model in settings.model if is_built_in else ():
             preflight.download_weights(model)
         data_dir = settings.data_dir.expanduser().absolute()
@@ -61,14 +60,10 @@ def run(settings: ServeSettings, flag_variables: Mapping[str, str]) -> None:
             # A front end listens on one of the addresses of `localhost`, and not on the other.
             url = plan.url.replace("//localhost:", "//127.0.0.1:")
             stack.enter_context(recording(data_dir, ServeRecord(url, keeps_key=bool(key_file))))
-        takes_messages = {
-            pool.model: chat or pool.model in with_own_template
-            for pool, chat in zip(plan.pools, has_chat, strict=True)
-        }
 
         def welcome() -> None:
             roster = plan.follower.roster if plan.follower else Roster()
-            request = offer_request(plan.url, takes_messages, roster, _needs_key(settings))
+            request = offer_request(plan.url, routes, roster, _needs_key(settings))
             administration = offer_administration(data_dir, key_file)
             text = f"\ntokenmill is serving at {plan.url}\n\n{request}\n\n{administration}\n"
             print(text, flush=True)

@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from tokenmill.catalog import fetch_weights, open_model, pin_model, split_model
+from tokenmill.catalog import ModelCard, fetch_weights, open_model, pin_model, split_model
 from tokenmill.errors import StartupError
 from tokenmill.settings import SubmitterSettings
 from tokenmill_worker.loading.refusals import check_has_weights, check_quantizable, check_runnable
@@ -54,21 +54,21 @@ def pin_models(models: Sequence[str]) -> list[str]:
         return [pin_model(model) for model in models]
 
 
-def check_model(
+def read_model(
     model: str,
     *,
     max_model_len: int | None = None,
     is_built_in: bool = False,
     trust_remote_code: bool = False,
     quantize: str | None = None,
-) -> bool:
-    """Reads everything but the weights. Returns whether the model has a chat template."""
+) -> ModelCard:
+    """Reads and checks everything but the weights."""
     with _no_progress_bars():  # these files are small
         card = open_model(model, max_model_len=max_model_len)
     if is_built_in:
         check_runnable(card, trust_remote_code=trust_remote_code)
         check_quantizable(card, quantize)
-    return bool(card.tokenizer_config.get("chat_template"))
+    return card
 
 
 def download_weights(model: str) -> None:

@@ -10,7 +10,8 @@ from tokenmill.client.bodies import json_object
 KEY_HEADER = "idempotency-key"
 
 _GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-_TAKING_KEYS = (*_GENERATING, "/v1/jobs", "/v1/batches", "/v1/files")
+_MAKING_JOBS = (*_GENERATING, "/v1/embeddings", "/v1/rerank")
+_TAKING_KEYS = (*_MAKING_JOBS, "/v1/jobs", "/v1/batches", "/v1/files")
 _HARMLESS_POST = re.compile(r".*/(cancel|tokenize|detokenize|count_tokens|input_tokens)")
 _NOT_INHERITED = (
     *("content-length", "content-type", "content-encoding", "transfer-encoding"),
@@ -55,9 +56,9 @@ class Call:
         )
         """It may be sent again after it has perhaps arrived."""
 
-        is_generating = is_post and route in _GENERATING
-        fields = json_object(request.content) if is_generating and is_in_memory else {}
-        is_foreground = is_generating and not fields.get("background")
+        makes_job = is_post and route in _MAKING_JOBS
+        fields = json_object(request.content) if makes_job and is_in_memory else {}
+        is_foreground = makes_job and not fields.get("background")
         self.is_blocking = is_foreground and not fields.get("stream")
         """Its front end says nothing until the job has ended."""
         self.owns_job = is_foreground and has_our_key

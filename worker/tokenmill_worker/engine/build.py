@@ -1,5 +1,6 @@
 """Builds an engine from the settings. Importing this imports torch."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -12,18 +13,25 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Job
 from tokenmill.params import SamplingParams
 from tokenmill_worker.engine.batching import BatchingEngine
+from tokenmill_worker.engine.pooling import PoolingEngine
 from tokenmill_worker.interface import Engine, EngineStats
 from tokenmill_worker.loading.loader import NativeModel, load_model
 from tokenmill_worker.model.interface import Model
 from tokenmill_worker.sampling.sampler import create_sampler
+from tokenmill_worker.scheduling.pooling import PoolingJobs
 
 if TYPE_CHECKING:  # `make gpu-check` builds engines without pydantic
     from tokenmill.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 Device: TypeAlias = Literal["cpu", "cuda"]
 
 _DEFAULT_MAX_BATCH = {"cpu": 32, "cuda": 256}
 _DEFAULT_MAX_STEP_TOKENS = {"cpu": 256, "cuda": 4096}
+_DEFAULT_MAX_INPUTS = {"cpu": 128, "cuda": 1024}
+_DEFAULT_POOLED_TOKENS = {"cpu": 1024, "cuda": 16384}
+_FOR_GENERATING = ("quantize", "speculate", "kv_cache_tokens", "logits_processor")
 
 
 def choose_device(wanted: Literal["auto", "cpu", "cuda"]) -> Device:
@@ -42,6 +50,8 @@ def build_engine(
 ) -> Engine:
     """`load` takes the arguments of `load_model`."""
     card = card.with_context_at_most(settings.max_model_len)
+    if card.pooler:
+        return _build_pooling_engine(card, settings, device)
     max_batch = settings.max_batch or _DEFAULT_MAX_BATCH[device]
     max_step_tokens = settings.max_step_tokens or max(_DEFAULT_MAX_STEP_TOKENS[device], max_batch)
     if (per_stream := settings.prompt_tokens_per_stream) is None:
@@ -81,6 +91,28 @@ def build_engine(
     _warm_up(engine)
     model_fallbacks = model.fallbacks if isinstance(model, NativeModel) else ()
     engine.stats.kernel_fallbacks = len(model_fallbacks) + len(sampler.fallbacks)
+    return engine
+
+
+def _build_pooling_engine(card: ModelCard, settings: "WorkerSettings", device: Device) -> Engine:
+    from tokenmill_worker.loading.pooling import load_pooling_model  # this imports transformers
+
+    for name in _FOR_GENERATING:
+        if getattr(settings, name) not in (None, "off", []):
+            flag = name.replace("_", "-")
+            logger.warning("--%s has no effect on %s, which generates nothing", flag, card.name)
+    if settings.threads is not None:
+        torch.set_num_threads(settings.threads)
+    model = load_pooling_model(
+        card, device=device, kernels=settings.kernels, trust_remote_code=settings.trust_remote_code
+    )
+    jobs = PoolingJobs(
+        card,
+        max_inputs=settings.max_batch or _DEFAULT_MAX_INPUTS[device],
+        max_step_tokens=settings.max_step_tokens or _DEFAULT_POOLED_TOKENS[device],
+    )
+    engine = PoolingEngine(model, jobs)
+    _warm_up(engine)
     return engine
 
 

@@ -54,7 +54,7 @@ class Forward:
         try:
             results = self._collect(work, self._model.forward(pack([chunk for _, chunk in work])))
         except Exception as error:
-            if _is_fatal(error):
+            if is_fatal(error):
                 raise
             results = _blame(work, error)
         if results is not None:
@@ -129,7 +129,7 @@ def _unless_it_raises(name: str, call: Callable[[], Returned]) -> Returned | Non
     try:
         return call()
     except Exception as error:
-        if _is_fatal(error):
+        if is_fatal(error):
             raise
         logger.warning("%s raised %r", name, error)
         return None
@@ -142,12 +142,15 @@ def _blame(work: Sequence[Work], error: Exception) -> Results | None:
         logger.warning("a step raised %r: running it again in parts", error)
         return None
     logger.error("job %s raised", suspect.progress.job.id, exc_info=error)
+    return Results(torch.empty(0), failures=[(suspect, model_failure(error))])
+
+
+def model_failure(error: Exception) -> RowFailure:
     cause = str(error).partition("\n")[0]
-    failure = RowFailure("model_error", f"the model raised {type(error).__name__}: {cause}")
-    return Results(torch.empty(0), failures=[(suspect, failure)])
+    return RowFailure("model_error", f"the model raised {type(error).__name__}: {cause}")
 
 
-def _is_fatal(error: Exception) -> bool:
+def is_fatal(error: Exception) -> bool:
     """After such an error every later call on the device fails too, whichever job makes it."""
     if isinstance(error, torch.AcceleratorError):
         return True

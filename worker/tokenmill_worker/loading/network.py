@@ -17,11 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_network(card: ModelCard, device: str, trust_remote_code: bool) -> Any:
-    if "auto_map" in card.config:
-        if trust_remote_code:
-            _fetch_code(card)
-        elif card.config.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise StartupError("it brings its own code, which runs only with --trust-remote-code")
+    provide_code(card, trust_remote_code)
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     network, missing_keys = _read(card, dtype, trust_remote_code)
     towers = dict(_find_towers(network))
@@ -35,6 +31,22 @@ def load_network(card: ModelCard, device: str, trust_remote_code: bool) -> Any:
     if missing := sorted(key for key in missing_keys if not key.startswith(prefixes)):
         raise StartupError(f"its checkpoint lacks weights for a causal model, such as {missing[0]}")
     return network.to(device).eval()
+
+
+def provide_code(card: ModelCard, trust_remote_code: bool) -> None:
+    """For a model that brings its own."""
+    if "auto_map" in card.config:
+        if trust_remote_code:
+            _fetch_code(card)
+        elif card.config.get("model_type") not in transformers.CONFIG_MAPPING:
+            raise StartupError("it brings its own code, which runs only with --trust-remote-code")
+
+
+def cause_of(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, StartupError):
+        return cause
+    return f"transformers raised {type(error).__name__}: {cause}"
 
 
 def _read(card: ModelCard, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, list[str]]:

@@ -18,7 +18,7 @@ _RECURRENT_WORDS = ("linear", "mamba", "conv", "hybrid", "recurrent")
 _SPARSE_WORDS = ("indexed", "sparse", "compressed")
 _SCORING_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "RewardModel")
 _REASONS: dict[Kind, str] = {
-    "encoder": "it is an encoder, and so not causal",
+    "encoder": "it is an encoder, and its head is neither an embedder's nor a reranker's",
     "encoder-decoder": "it is an encoder-decoder, and only causal models are supported",
     "recurrent": "it has state-space or other recurrent layers, whose state cannot be paged",
     "sparse": "its sparse attention keeps an index beside keys and values, which cannot be paged",
@@ -37,7 +37,7 @@ def check_runnable(card: ModelCard, *, trust_remote_code: bool) -> None:
     """What passes may still fail the check that follows loading."""
     reason = (
         _why_not_loadable(card.config, trust_remote_code)
-        or _why_not_causal(card, trust_remote_code)
+        or (None if card.pooler else _why_not_causal(card, trust_remote_code))
         or _why_not_readable(card.config)
     )
     if reason:
@@ -45,7 +45,7 @@ def check_runnable(card: ModelCard, *, trust_remote_code: bool) -> None:
 
 
 def check_quantizable(card: ModelCard, quantize: str | None) -> None:
-    if quantize:
+    if quantize and not card.pooler:  # `serve` gives the flag to the workers of all its models
         from tokenmill_worker.model.architecture import why_not_native  # this one imports torch
 
         if reason := why_not_native(card.config):
@@ -91,7 +91,7 @@ def _why_not_loadable(config: dict[str, Any], trust_remote_code: bool) -> str | 
 def _why_not_causal(card: ModelCard, trust_remote_code: bool) -> str | None:
     names = [str(name) for name in card.config.get("architectures") or ()]
     if names and all(name.endswith(_SCORING_HEADS) for name in names):
-        return f"it is a {names[0]}, which scores a text and does not continue it"
+        return f"it is a {names[0]}, which scores a text but, unlike a reranker, not with one label"
     text = card.text_config
     if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
         return "its attention looks both ways, and so is not causal"

@@ -12,7 +12,7 @@ from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
 from tokenmill_worker.loading import capacity
 from tokenmill_worker.loading.gpu import Limits
-from tokenmill_worker.loading.network import load_network
+from tokenmill_worker.loading.network import cause_of, load_network
 from tokenmill_worker.loading.pass_memory import divide_memory
 from tokenmill_worker.loading.refusals import check_runnable, refusal
 from tokenmill_worker.model.delegated_limits import longest_padded, short_context
@@ -72,7 +72,7 @@ def load_delegated(
             planner = replace(planner, budget=budget)
             logger.info("keeping %d MiB of the GPU for a forward pass", budget.num_bytes >> 20)
     except Exception as error:  # another's code may raise anything
-        raise refusal(card.name, _cause(error)) from error
+        raise refusal(card.name, cause_of(error)) from error
     logger.info("running %s through transformers: %s", card.name, reason)
     model = DelegatedModel(network, num_tokens=kv_cache_tokens, planner=planner)
     try:
@@ -80,13 +80,6 @@ def load_delegated(
     except RuntimeError as error:
         raise StartupError(f"a KV cache of {kv_cache_tokens} tokens does not fit") from error
     return model
-
-
-def _cause(error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0]
-    if isinstance(error, StartupError):
-        return cause
-    return f"transformers raised {type(error).__name__}: {cause}"
 
 
 def _choose_planner(network: Any, card: ModelCard, padding: int) -> Planner:
@@ -104,7 +97,7 @@ def _choose_planner(network: Any, card: ModelCard, padding: int) -> Planner:
         except Exception as error:
             if short_context(config):  # which cannot do without dummies
                 raise
-            failure = f"{what} will not share a pass: with padding, {_cause(error)}"
+            failure = f"{what} will not share a pass: with padding, {cause_of(error)}"
         else:
             break
     else:

@@ -11,7 +11,7 @@ from typing import Any
 from tokenmill.broker.consumer import Consumer, ExchangeResult, Room, Survey, Write
 from tokenmill.broker.fleet import WorkerReport
 from tokenmill.broker.subscriber import Listener
-from tokenmill.events import Prefilled
+from tokenmill.events import Pooled, Prefilled
 from tokenmill_worker.serving.claim_order import ClaimOrder, ShardDemand
 from tokenmill_worker.serving.compute_thread import EngineLoop, StepEvents
 from tokenmill_worker.serving.held_jobs import HeldJobs
@@ -169,7 +169,11 @@ class Exchanger:
 
     def _count_served(self, events: StepEvents) -> None:
         for lease, event in events:
-            tokens = len(lease.job.prompts[event.prompt]) if type(event) is Prefilled else 1
+            match event:
+                case Prefilled(prompt=index) | Pooled(choice=index):
+                    tokens = len(lease.job.prompts[index])
+                case _:
+                    tokens = 1
             self._order.served[lease.job.tenant] += tokens
 
     def _may_put_off(self, demand: ShardDemand, room: list[Room]) -> bool:

@@ -12,11 +12,12 @@ from tokenmill.broker.consumer import Write
 from tokenmill.broker.footprint import Footprint
 from tokenmill.broker.log import mark_after
 from tokenmill.broker.matching import context_needed
-from tokenmill.events import Ended, Event, Finished, Prefilled, Token, encode_event
+from tokenmill.events import Ended, Event, Finished, Pooled, Prefilled, Token, encode_event
 from tokenmill.jobs import Job, pool_of
 
 # What an entry costs the store beside its events, as a number of bytes that cost the same.
 _ENTRY_BYTES = 256
+_FINISHES = ('["f"', '["v"')  # how the events begin that finish a choice
 
 
 class LeaseState(IntEnum):
@@ -133,7 +134,7 @@ class JobLease:
         if write.is_partial:
             tokens, finishes = self._logged_counts
             write.generated_tokens = tokens + sum(each.startswith('["t"') for each in events)
-            write.finished_choices = finishes + sum(each.startswith('["f"') for each in events)
+            write.finished_choices = finishes + sum(each.startswith(_FINISHES) for each in events)
             return write
         if ending := self.ending:
             write.ending = (ending.status, ending.code, ending.message)
@@ -225,6 +226,9 @@ class JobLease:
             self.is_cut_short |= event.reason == "length"
             self._output_lengths.pop(event.choice, None)
             self._count_cached(event.cached_tokens)
+        elif isinstance(event, Pooled):
+            self.finished_choices += 1
+            self._named_weights = event.weights or self._named_weights
         elif isinstance(event, Prefilled):
             self.cached_tokens = event.cached_tokens
             self._named_weights = event.weights or self._named_weights

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
-from tokenmill.events import Finished, Token
+from tokenmill.events import Finished, Pooled, Token
 from tokenmill.jobs import Job, Status
 from tokenmill.tracing import Span, Tracer
 from tokenmill_worker.serving.compute_thread import StepEvents
@@ -74,6 +74,8 @@ class Observer:
                 sequences += 1
             elif type(event) is Finished:
                 self.stats.finished_choices[event.reason] += 1
+            elif type(event) is Pooled:
+                sequences += 1
         if sequences:
             self.stats.batch_size.observe(sequences)
 

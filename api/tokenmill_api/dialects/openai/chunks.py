@@ -9,15 +9,13 @@ from tokenmill.events import Ended
 from tokenmill.jobs import Status
 from tokenmill_api.dialects.openai.rendering import TokenRenderer, TokenView
 from tokenmill_api.dialects.rendering import (
+    DONE_FRAME,
     Packed,
     Usage,
-    data_frame,
     encode,
-    failure_message,
+    failure_frame,
     pack,
 )
-
-_DONE = b"data: [DONE]\n\n"
 
 
 class ChunkView(TokenView, frozen=True, kw_only=True):
@@ -60,16 +58,10 @@ class ChunkRenderer(TokenRenderer):
         if not self._makes_frames:
             return []
         if event.status is not Status.COMPLETED:
-            error = {
-                "message": failure_message(event),
-                "type": "server_error",
-                "param": None,
-                "code": event.code or event.status.value,
-            }
-            frames.append(data_frame({"error": error}))
+            frames.append(failure_frame(event))
         elif self._view.include_usage:
             frames.append(b'%b],"usage":%b}\n\n' % (self._head, encode(self._usage())))
-        return [*frames, _DONE]
+        return [*frames, DONE_FRAME]
 
     def _chunk(self, choice: dict[str, Any], **fields: Any) -> list[bytes]:
         if not self._makes_frames:
