@@ -2,7 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
 
 from tokenmill.events import Ended, Event
 from tokenmill.jobs import Job, Status
@@ -14,14 +20,26 @@ if TYPE_CHECKING:  # it imports transformers
 
 logger = logging.getLogger(__name__)
 
+_Outcome: TypeAlias = npt.NDArray[np.float32] | Exception
+
+_MOST_TEAMS = 4  # more would wait for the GIL
+
 
 class PoolingEngine:
     """Implements `interface.Engine`."""
 
-    def __init__(self, model: "PoolingModel", jobs: PoolingJobs) -> None:
+    def __init__(self, model: "PoolingModel", jobs: PoolingJobs, threads: int = 1) -> None:
+        """`threads` are the CPU's, if the model runs there."""
         self.capacity, self.stats = jobs.capacity, jobs.stats
         self._model = model
         self._jobs = jobs
+        # Threads that share a pass wait for each other after every operation, and so for any that
+        # has lost its core. So small teams each take a pass, and only a lone pass gets them all.
+        self._num_teams = max(count for count in range(1, _MOST_TEAMS + 1) if not threads % count)
+        self._teams = None
+        if self._num_teams > 1:
+            start = partial(_use_threads, threads // self._num_teams)
+            self._teams = ThreadPoolExecutor(self._num_teams, "pass", start)
 
     def add(self, job: Job, log: Sequence[Event] = (), priority: int = 0) -> None:
         self._jobs.add(job, log, priority)
@@ -30,27 +48,38 @@ class PoolingEngine:
         self._jobs.abort(job_id)
 
     def step(self) -> list[tuple[str, Event]]:
-        inputs = self._jobs.take()
-        for group in group_by_length(inputs, self._model.most_padding):
-            self._run(group)
-        self.stats.steps += bool(inputs)
+        if inputs := self._jobs.take():
+            groups = group_by_length(inputs, self._model.most_padding, self._num_teams)
+            run_each = self._teams.map if self._teams and len(groups) > 1 else map
+            for group, outcome in zip(groups, run_each(self._forward, groups), strict=True):
+                self._settle(group, outcome)
+            self.stats.steps += 1
         return self._jobs.take_events()
 
-    def _run(self, inputs: list[Input]) -> None:
-        """One pass, or if that raises, one for each job, so that only the guilty one fails."""
+    def _forward(self, inputs: list[Input]) -> _Outcome:
         try:
-            vectors = self._model.forward(inputs)
+            return self._model.forward(inputs)
         except Exception as error:
             if is_fatal(error):
                 raise
-            owners = dict.fromkeys(each.owner for each in inputs)
-            if len(owners) > 1:
-                logger.warning("a step raised %r: running it again in parts", error)
-                for owner in owners:
-                    self._run([each for each in inputs if each.owner is owner])
-                return
-            logger.exception("job %s raised", inputs[0].owner.job.id)
-            failure = model_failure(error)
-            self._jobs.end(inputs[0].owner, Ended(Status.FAILED, failure.code, failure.message))
+            return error
+
+    def _settle(self, inputs: list[Input], outcome: _Outcome) -> None:
+        """A pass that raised is run again for each job, so that only the guilty one fails."""
+        if not isinstance(outcome, Exception):
+            self._jobs.finish(inputs, outcome)
+        elif len(owners := dict.fromkeys(each.owner for each in inputs)) > 1:
+            logger.warning("a step raised %r: running it again in parts", outcome)
+            for owner in owners:
+                part = [each for each in inputs if each.owner is owner]
+                self._settle(part, self._forward(part))
         else:
-            self._jobs.finish(inputs, vectors)
+            owner, failure = inputs[0].owner, model_failure(outcome)
+            logger.error("job %s raised", owner.job.id, exc_info=outcome)
+            self._jobs.end(owner, Ended(Status.FAILED, failure.code, failure.message))
+
+
+def _use_threads(count: int) -> None:
+    """For the calling thread. Its first question to torch would otherwise undo this."""
+    torch.get_num_threads()
+    torch.set_num_threads(count)

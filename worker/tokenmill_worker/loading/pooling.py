@@ -12,15 +12,17 @@ from torch import nn
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
 from tokenmill.pooler import Layer, Pooler
-from tokenmill_worker.kernels.onednn import use_onednn
+from tokenmill_worker.kernels.onednn import has_onednn, use_onednn
 from tokenmill_worker.loading.network import cause_of, provide_code
 from tokenmill_worker.loading.refusals import check_runnable, quantization_of, refusal
+from tokenmill_worker.model.bert import Bert, is_plain_bert
 from tokenmill_worker.model.pooling import PoolingModel
 
 logger = logging.getLogger(__name__)
 
 # The tokens that a device computes in the time that one more pass would cost it.
 _PADDING = {"cpu": 48, "cuda": 2048}
+_BERT_PADDING = 256
 # The error allowed, as a share of the vector's length, or of 1 for a score near 0.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 _PROBE_TEXTS = ("The old mill by the river ground wheat for seven villages.", "Rye")
@@ -50,12 +52,16 @@ def load_pooling_model(
     check_runnable(card, trust_remote_code=trust_remote_code)
     try:
         network = _read_network(card, pooler, device, trust_remote_code)
-        if device == "cpu" and kernels == "auto":
-            use_onednn(network)
+        tolerance, padding = _TOLERANCES[network.dtype], _PADDING[device]
+        if device == "cpu" and kernels == "auto" and has_onednn():
+            if is_plain_bert(network):
+                network, padding = Bert(network), _BERT_PADDING
+            else:
+                use_onednn(network)
         layers = [_read_layer(card, layer) for layer in pooler.layers]
         head = nn.Sequential(*layers, getattr(nn, pooler.activation)()).to(device)
-        model = PoolingModel(network, pooler.modes, head, most_padding=_PADDING[device])
-        if not _ignores_padding(model, card, pooler, _TOLERANCES[network.dtype]):
+        model = PoolingModel(network, pooler.modes, head, most_padding=padding)
+        if not _ignores_padding(model, card, pooler, tolerance):
             logger.warning("inputs of unequal length will not share a pass: padding changes them")
             model.most_padding = 0
     except Exception as error:  # another's code may raise anything

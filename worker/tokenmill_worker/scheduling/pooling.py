@@ -157,15 +157,23 @@ class PoolingJobs:
         return None
 
 
-def group_by_length(inputs: Iterable[Input], most_padding: int) -> list[list[Input]]:
-    """Passes in which padding every input to the longest adds at most this many tokens."""
+def group_by_length(
+    inputs: Iterable[Input], most_padding: int, parts: int = 1
+) -> list[list[Input]]:
+    """Passes in which padding every input to the longest adds at most this many tokens.
+
+    A pass is also closed once it has its share of the tokens, if they are to run in `parts`.
+    """
+    in_order = sorted(inputs, key=lambda each: -len(each.token_ids))
+    share = sum(len(each.token_ids) for each in in_order) / parts
     groups: list[list[Input]] = []
-    padding = 0
-    for each in sorted(inputs, key=lambda each: -len(each.token_ids)):
-        if groups:
-            padding += len(groups[-1][0].token_ids) - len(each.token_ids)
-        if not groups or padding > most_padding:
+    tokens = padding = longest = 0
+    for each in in_order:
+        length = len(each.token_ids)
+        padding += longest - length
+        if not groups or padding > most_padding or tokens >= share:
             groups.append([])
-            padding = 0
+            tokens, padding, longest = 0, 0, length
         groups[-1].append(each)
+        tokens += length
     return groups
