@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from harness import MODEL
+from harness import EMBEDDER, MODEL, RERANKER
 from harness.fleet import Fleet
 from harness.waiting import wait_for
 from harness.weights import copy_model
@@ -24,6 +24,7 @@ def main(folder):
         Fleet(folder / "real", card, scripted=False) as real,
         Fleet(folder / "scripted", card) as scripted,
         Fleet(folder / "agents", card) as agents,
+        Fleet(folder / "retrieval", card, scripted=False) as retrieval,
     ):
         for fleet in (real, scripted):
             fleet.start_api()
@@ -31,10 +32,16 @@ def main(folder):
         agents.start_api(model=coders, api_keys=["agents:none"])
         for model in coders:
             agents.start_worker(model=model, wait=False)
+        retrieval.start_api(model=[EMBEDDER, RERANKER])
+        for model in (EMBEDDER, RERANKER):
+            retrieval.start_worker(model=model)
         for worker in (*real.workers, *scripted.workers, *agents.workers):
             wait_for(worker.is_ready, "the worker", seconds=400)
         places = {"real": real.api.url, "scripted": scripted.api.url, "agents": agents.api.url}
-        print(json.dumps(places | {"model": str(card.folder)}), flush=True)
+        print(
+            json.dumps(places | {"retrieval": retrieval.api.url, "model": str(card.folder)}),
+            flush=True,
+        )
         sys.stdin.read()
 
 

@@ -111,7 +111,7 @@ def test_a_job_of_a_newer_format_fails_alone_with_that_cause(fleet):
     fleet.start_api()
     newer, usual = (fleet.submit({"prompt": "Hello"}) for _ in range(2))
     key = pool_key(fleet.pool, Kind.JOB, newer)
-    record = json.loads(fleet.store.client.hget(key, "record")) | {"version": 2}
+    record = json.loads(fleet.store.client.hget(key, "record")) | {"version": 3}
     fleet.store.client.hset(key, "record", json.dumps(record))
     fleet.start_worker()
     assert fleet.finish(newer)["error"]["code"] == "unreadable_job"

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
-from harness import MODEL
+from harness import EMBEDDER, MODEL, RERANKER
 from harness.waiting import PATIENCE_SECONDS
 from tests.api.batches.rig import start_chores
+from tests.ops.serving import serving
+from tokenmill.catalog import open_model
 from tokenmill.settings import ApiSettings
 
 ROOT = Path(__file__).parents[2]
@@ -93,6 +96,21 @@ def test_batch_prints_an_answer_for_each_row_in_order(api):
     answers = r"France: .*Paris.*\nJapan: .*Tokyo.*\nEgypt: .*Cairo.*\n"
     assert re.fullmatch(answers, done.stdout, re.DOTALL), done.stdout
     assert done.stderr == ""
+
+
+@pytest.mark.slow
+def test_retrieval_finds_the_passage_on_a_server_that_starts_its_workers_for_it(tmp_path):
+    names = EMBEDDER, RERANKER, MODEL
+    for name in names:
+        open_model(name, weights=True)
+    with serving(tmp_path, "--workers=0:1", *(f"--model={name}" for name in names)) as server:
+        curl = server.wait_for_output(r"curl -N (\S+).*\n +-d '(.*)'\n")
+        fleet_url = f"{server.url}/v1/fleet"
+        assert httpx.get(fleet_url).json()["workers"] == []
+        done = run_python(EXAMPLES / "retrieval.py", OPENAI_BASE_URL=f"{server.url}/v1")
+        assert done.stdout.startswith("In a water mill, the river drives a wheel")
+        assert {it["model"] for it in httpx.get(fleet_url).json()["workers"]} == set(names[:2])
+        assert len(httpx.post(curl[1], content=curl[2]).json()["data"][0]["embedding"]) == 384
 
 
 def test_the_readmes_example_prints_the_greedy_reply_of_the_default_server(real):

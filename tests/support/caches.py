@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import MODEL
+from harness import EMBEDDER, MODEL, RERANKER
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,7 +25,8 @@ def _download():
     from tests.support.templates import real_templates
     from tokenmill.catalog import open_model
 
-    open_model(MODEL, weights=True)
+    for name in (MODEL, EMBEDDER, RERANKER):
+        open_model(name, weights=True)
     real_templates()
 
 

@@ -217,7 +217,7 @@ def test_an_idempotency_key_gives_one_batch(client):
 @pytest.mark.parametrize(
     ("fields", "status"),
     [
-        ({"endpoint": "/v1/embeddings"}, 400),
+        ({"endpoint": "/v1/moderations"}, 400),
         ({"endpoint": None}, 400),
         ({"completion_window": "tomorrow"}, 400),
         ({"completion_window": "31d"}, 400),

@@ -9,6 +9,7 @@ from tests.api.dialects.rig import (
     HELLO,
     MESSAGES,
     RESPONSES,
+    SMALLEST,
     WEATHER,
     Rig,
     family,
@@ -68,7 +69,7 @@ def test_a_hint_changes_nothing_is_named_and_is_refused_when_strict(url, fields,
     assert strict_refusal(rig).param == next(iter(fields))
 
 
-@pytest.mark.parametrize("url", DIALECTS)
+@pytest.mark.parametrize("url", SMALLEST)
 def test_a_value_that_asks_for_what_happens_anyway_is_not_named(url):
     for name, hint in DIALECTS[url].request_type.hints.items():
         for value in hint.neutral:
@@ -99,7 +100,7 @@ def test_an_effort_reaches_a_template_that_has_a_thinking_mode():
     assert "mode: disabled" in prompts[0] and "mode: enabled" in prompts[1]
 
 
-@pytest.mark.parametrize("url", DIALECTS)
+@pytest.mark.parametrize("url", SMALLEST)
 def test_a_limit_past_the_context_is_a_ceiling(url):
     name = LENGTH.get(url, "max_tokens")
     rig = Rig(url, **{name: 32000})
@@ -121,7 +122,7 @@ def test_a_ceiling_does_not_cut_a_prompt_down_to_nothing():
     assert (len(rig.prompts[0]), rig.params.max_tokens) == (8192 - 1024, 1024)
 
 
-@pytest.mark.parametrize("url", DIALECTS)
+@pytest.mark.parametrize("url", SMALLEST)
 def test_an_integer_may_be_written_as_a_float(url):
     name = LENGTH.get(url, "max_tokens")
     written = Rig(url, **{name: 2.0}, seed=7.0, top_k=4.0, stop_token_ids=[5.0])

@@ -9,7 +9,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
-from tests.api.dialects.rig import CHAT, COMPLETIONS, MESSAGES, OPENAI, RESPONSES, Rig
+from tests.api.dialects.rig import CHAT, COMPLETIONS, MESSAGES, OPENAI, RESPONSES, SMALLEST, Rig
 from tokenmill_api import limits
 from tokenmill_api.dialects.registry import DIALECTS
 
@@ -32,7 +32,7 @@ def documented(url):
     return {name: word for name, word in pairs if word != "-"}
 
 
-@pytest.mark.parametrize("url", DIALECTS)
+@pytest.mark.parametrize("url", SMALLEST)
 def test_the_table_lists_what_each_endpoint_takes_and_refuses(url):
     request_type = DIALECTS[url].request_type
     expected = dict.fromkeys(request_type.model_fields, "yes")
@@ -40,7 +40,7 @@ def test_the_table_lists_what_each_endpoint_takes_and_refuses(url):
     assert documented(url) == expected | dict.fromkeys(request_type.refusals, "no")
 
 
-@pytest.mark.parametrize("url", DIALECTS)
+@pytest.mark.parametrize("url", SMALLEST)
 def test_a_hint_changes_neither_the_prompt_nor_the_sampling(url):
     values = {"max_tool_calls": 1, "spaces_between_special_tokens": True, "store": True}
     values |= {name: {"a": "b"} for name in ("metadata", "prediction", "prompt_cache_options")}

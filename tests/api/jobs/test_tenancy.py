@@ -44,6 +44,7 @@ CREATED = {
     "/v1/jobs": {"url": COMPLETIONS, "body": {"prompt": "Hi", "max_tokens": 1}},
 }
 STATELESS = {"/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/responses/input_tokens"}
+POOLING = {"/v1/embeddings", "/v1/rerank"}  # tests/fleet/test_pooling.py has their models
 
 
 def parameters_of(path):
@@ -155,7 +156,7 @@ def test_a_listing_shows_a_thing_to_its_owner_alone(rig, name):
     [
         path
         for method, path in TENANT_ROUTES
-        if method == "POST" and not parameters_of(path) and path not in STATELESS
+        if method == "POST" and not parameters_of(path) and path not in STATELESS | POOLING
     ],
 )
 def test_an_idempotency_key_is_a_tenants_own(rig, path):

@@ -74,7 +74,7 @@ def test_a_cancelled_job_ends_its_stream_with_an_error(scripted):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"url": "/v1/embeddings", "body": {}}, "url"),
+        ({"url": "/v1/moderations", "body": {}}, "url"),
         ({"url": "/v1/completions"}, "body"),
         ({"url": "/v1/completions", "body": {"prompt": "Hi", "top_p": 7}}, "top_p"),
         ({"url": "/v1/completions", "body": {}, "deadline_seconds": 1e30}, "deadline_seconds"),

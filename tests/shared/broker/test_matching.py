@@ -10,7 +10,7 @@ from tokenmill.broker.consumer import Room
 from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Terms
 from tokenmill.jobs import Job, Lane, Status
-from tokenmill.params import SamplingParams
+from tokenmill.params import PoolingParams, SamplingParams
 
 
 @pytest.fixture
@@ -45,16 +45,17 @@ async def test_a_job_goes_only_to_a_worker_with_all_its_plugins(broker, name):
 
 
 async def test_a_job_of_a_newer_format_goes_only_to_a_worker_that_reads_it(broker):
-    await broker.producer.submit(job := new_job(version=2), Terms())
+    await broker.producer.submit(job := new_job(version=3), Terms())
     assert await (await broker.join("older")).claim() == []
-    assert ids(await (await broker.join("newer", features=("format=2",))).claim()) == [job.id]
+    assert ids(await (await broker.join("newer", features=("format=3",))).claim()) == [job.id]
 
 
 def test_every_field_of_a_job_is_known_to_the_workers_of_its_format():
     """A new field needs a new format for the jobs that set it, or older workers ignore it."""
     ignorable = {"is_seed_drawn"}  # the built-in engine uses the seed either way
     params = set(SamplingParams.__struct_fields__) - ignorable
-    assert (len(Job.__struct_fields__), len(params)) == (11, 24)
+    assert (len(Job.__struct_fields__), len(params)) == (12, 24)
+    assert len(PoolingParams.__struct_fields__) == 3
 
 
 async def test_a_worker_looks_past_a_long_job_which_keeps_its_place(broker):

@@ -98,7 +98,7 @@ def test_other_families_match_their_plain_forward_pass(tmp_path, family, options
 @pytest.mark.parametrize(
     ("family", "auto", "options", "cause"),
     [
-        ("bert", transformers.AutoModelForMaskedLM, MLP, "is an encoder"),
+        ("bert", transformers.AutoModelForNextSentencePrediction, MLP, "is an encoder"),
         ("bert-generation", transformers.AutoModelForCausalLM, MLP, "logits change"),
         ("mamba", transformers.AutoModelForCausalLM, {}, "state-space"),
         ("t5", transformers.AutoModelForSeq2SeqLM, {"d_ff": 8}, "encoder-decoder"),
