@@ -1,14 +1,27 @@
 """The embeddings and rerank calls of LangChain and LiteLLM, with their default settings."""
 
-import litellm  # it also has tiktoken read its vocabulary from a file, and download nothing
+import lzma
+from hashlib import sha1
+
+import litellm
 import openai
 import pytest
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import OpenAIEmbeddings
 
 from harness import EMBEDDER, RERANKER
+from tests.clients.conftest import ROOT
 
 TEXTS = ["A water mill grinds grain.", "Cats chase mice.", "水車小屋 🌾, <|endoftext|>\n", ""]
+
+
+@pytest.fixture(autouse=True)
+def cached_vocabulary(tmp_path, monkeypatch):
+    """LangChain's tiktoken would download it. It checks a cached copy against its own hash."""
+    address = b"https://openaipublic.blob.core.windows.net/encodings/cl100k_base.tiktoken"
+    packed = ROOT / "api/tokenmill_api/prompting/cl100k_base.tiktoken.xz"
+    (tmp_path / sha1(address).hexdigest()).write_bytes(lzma.decompress(packed.read_bytes()))
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ TEXTS = [
     "Rye",
 ]
 
-_WORDS = ["the", "old", "mill", "by", "a", "river", "ground", "wheat", "and", "rye", "for", "seven", "villages", "until", "one", "winter"]
+_WORDS = "the old mill by a river ground wheat and rye for seven villages until one winter"
 _SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIZES |= {"intermediate_size": 40, "max_position_embeddings": 66, "initializer_range": 0.3}
 _ENCODER = {"single": "<s> $A </s>", "pair": "<s> $A </s> $B:1 </s>:1"}
@@ -43,7 +43,7 @@ _OPTIONS = {
 def sentences(count, longest=12, seed=0):
     """No two are equal."""
     draw = random.Random(seed)
-    words = (draw.choices(_WORDS, k=draw.randint(1, longest)) for _ in range(count))
+    words = (draw.choices(_WORDS.split(), k=draw.randint(1, longest)) for _ in range(count))
     return [" ".join([str(number), *each]) for number, each in enumerate(words)]
 
 
