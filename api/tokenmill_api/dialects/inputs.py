@@ -85,9 +85,9 @@ class _InputWriter:
             self._limit = min(self._limit, asked.truncate_to or 0)
         self._prompt = _prompt_for(asked.prompt_name, pooler)
         self._query = None if asked.query is None else self._tokenize(self._prompt + asked.query)
-        first = asked.texts.items[0]
-        self._has_foreign_ids = not isinstance(first, str) and self._is_foreign(first)
-        gets_prompt = self._prompt and (isinstance(first, str) or self._has_foreign_ids)
+        id_lists = [each for each in asked.texts.items if not isinstance(each, str)]
+        self._has_foreign_ids = bool(id_lists) and self._are_foreign(id_lists)
+        gets_prompt = self._prompt and (self._has_foreign_ids or not id_lists)
         self.num_skipped_tokens = 0
         if gets_prompt and not pooler.pools_prompt:
             self.num_skipped_tokens = len(self._frame.before) + len(self._tokenize(self._prompt))
@@ -118,12 +118,12 @@ class _InputWriter:
             return text
         raise self._unreadable(index)
 
-    def _is_foreign(self, token_ids: list[int]) -> bool:
+    def _are_foreign(self, id_lists: list[list[int]]) -> bool:
         """The model's own ids are known by their frame. Any others have to be OpenAI's."""
-        if self._asked.add_special_tokens or self._frame.inside(token_ids) is not None:
+        if self._asked.add_special_tokens or self._frame.inside(id_lists[0]) is not None:
             return False
-        if not openai_tokens.is_spelling(token_ids):
-            raise self._unreadable(0)
+        if (index := openai_tokens.first_misfit(id_lists)) is not None:
+            raise self._unreadable(index)
         return True
 
     def _tokenize(self, text: str) -> list[int]:

@@ -6,6 +6,7 @@ compressed and else unchanged: copyright 2022 OpenAI and Shantanu Jain, under th
 
 import lzma
 from base64 import b64decode
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -16,7 +17,7 @@ _WORDS = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
     r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
 )
-# LangChain cuts a long text anywhere, so the end of a run of ids proves nothing.
+# LangChain cuts a long text anywhere, so the end of a piece proves nothing, nor the next's start.
 _COMPARED_IDS, _READ_IDS = 64, 128
 
 
@@ -28,8 +29,20 @@ def text_of(token_ids: list[int]) -> str | None:
     return encoding.decode(token_ids)
 
 
-def is_spelling(token_ids: list[int]) -> bool:
-    """Whether OpenAI's tokenizer would give these ids for their text. Another's seldom are."""
+def first_misfit(inputs: Sequence[list[int]]) -> int | None:
+    """The index of one that OpenAI's tokenizer would not give for its text.
+
+    About half of another tokenizer's sentences are such.
+    """
+    longest = max(map(len, inputs))
+    for index, token_ids in enumerate(inputs):
+        may_continue = index and len(inputs[index - 1]) == longest > _COMPARED_IDS
+        if not (may_continue or _is_spelling(token_ids)):
+            return index
+    return None
+
+
+def _is_spelling(token_ids: list[int]) -> bool:
     text = text_of(token_ids[:_READ_IDS])
     again = [] if text is None else _encoding().encode_ordinary(text)
     return again[:_COMPARED_IDS] == token_ids[:_COMPARED_IDS]

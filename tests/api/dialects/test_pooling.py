@@ -74,7 +74,8 @@ def reference(name):
         {"input": ["Hello world"]},
         {"input": HELLO},
         {"input": [HELLO]},
-        {"input": OPENAIS_HELLO},
+        {"input": [OPENAIS_HELLO]},
+        {"input": HELLO[1:-1]},
         {"input": [HELLO[1:-1]], "add_special_tokens": True},
         {"input": HELLO, "add_special_tokens": True},
         {"input": HELLO, "add_special_tokens": False},
@@ -91,6 +92,11 @@ def test_the_ids_that_langchain_sends_are_read_as_their_text(texts):
     assert prepare(EMBED, input=ids).prompts == prepare(EMBED, input=texts).prompts
 
 
+def test_a_long_text_that_langchain_cuts_inside_a_character_is_read():
+    ids = openai_tokens._encoding().encode_ordinary("🌾" * 70)
+    assert len(prepare(EMBED, input=[ids[:100], ids[100:200], ids[200:]]).prompts) == 3
+
+
 def test_openais_vocabulary_is_the_one_that_tiktoken_publishes():
     digest = sha256(lzma.decompress(openai_tokens._VOCABULARY.read_bytes())).hexdigest()
     assert digest == "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7"
@@ -98,7 +104,13 @@ def test_openais_vocabulary_is_the_one_that_tiktoken_publishes():
 
 def test_ids_of_no_known_tokenizer_are_refused_with_the_way_out():
     bare = served(EMBEDDER).card.tokenizer.encode(TEXTS[5], add_special_tokens=False)
-    for ids in ([bare], [HELLO, OPENAIS_HELLO], [OPENAIS_HELLO, [10**6]], [[-1]]):
+    for ids in (
+        [bare],
+        [OPENAIS_HELLO, bare],
+        [HELLO, OPENAIS_HELLO],
+        [OPENAIS_HELLO, [10**6]],
+        [[-1]],
+    ):
         assert "'add_special_tokens'" in refusal(EMBED, input=ids).message
     assert "outside the vocabulary" in refusal(EMBED, input=[101, 30522, 102]).message
 

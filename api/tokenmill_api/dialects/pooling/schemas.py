@@ -69,21 +69,22 @@ class EmbeddingRequest(_PoolingRequest):
     }
 
     def translate(self, model: ServedModel, history: Sequence[dict[str, Any]]) -> Inputs:
+        texts: Any = self.input
+        special = self.add_special_tokens
+        if isinstance(texts, str):
+            texts = [texts]
+        elif not texts or type(texts[0]) is int:  # LangChain never sends one bare list of ids
+            texts, special = [texts], special is not False
+        if [] in texts:
+            raise RequestError("'input' is an empty list, or holds one.", param="input")
         return Inputs(
-            texts=Prompts("input", self._texts()),
+            texts=Prompts("input", texts),
             view=EmbeddingView(version=VIEW_VERSION, is_base64=self.encoding_format == "base64"),
             dimensions=self.dimensions,
             prompt_name=self.prompt_name,
-            add_special_tokens=self.add_special_tokens,
+            add_special_tokens=special,
             truncate_to=self._truncate_to,
         )
-
-    def _texts(self) -> Sequence[str | list[int]]:
-        given: Any = self.input
-        texts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-        if [] in texts:
-            raise RequestError("'input' is an empty list, or holds one.", param="input")
-        return texts
 
 
 class Document(Fields):
