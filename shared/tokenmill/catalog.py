@@ -122,6 +122,8 @@ def open_model(model: str, *, weights: bool = False, max_model_len: int | None =
     tokenizer_config = _read_tokenizer_config(folder)
     tokenizer = _read_tokenizer(folder / "tokenizer.json")
     pooler = read_pooler(folder, config, tokenizer_config)
+    if pooler:
+        _check_has_modules(source, folder)
     limits = max_model_len, pooler.max_length if pooler else None
     max_model_len = min(filter(None, limits), default=None)
     vocab_size, context_length = _read_sizes(source, config, max_model_len)
@@ -188,6 +190,19 @@ def _fetch_other_shards(source: str, folder: Path) -> None:
     names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
     if missing := [name for name in names if not (folder / name).is_file()]:
         locate(f"{_split_revision(source)[0]}@{folder.name}", missing)
+
+
+def _check_has_modules(source: str, folder: Path) -> None:
+    """A cache that transformers filled has no modules.json, without which vectors would differ."""
+    if Path(source).is_dir() or (folder / "modules.json").is_file():
+        return
+    from tokenmill.hub import is_known_to_lack
+
+    if not is_known_to_lack(_split_revision(source)[0], folder.name, "modules.json"):
+        raise StartupError(
+            f"the cache lacks the files that say how model {source!r} pools, and the hub is away: "
+            f"start once with the hub, or if it has no modules.json, serve the folder {folder}"
+        )
 
 
 def _read_json(path: Path) -> dict[str, Any]:

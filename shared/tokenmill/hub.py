@@ -44,6 +44,16 @@ def fetch_snapshot(
         ) from error
 
 
+def is_known_to_lack(repository: str, commit: str, name: str) -> bool:
+    """Whether a file that the cache lacks is missing from the commit too, by the cache alone."""
+    try:
+        files = huggingface_hub.get_cached_repo_tree(repository, revision=commit)
+    except CachedRepoTreeNotFoundError:
+        found = huggingface_hub.try_to_load_from_cache(repository, name, revision=commit)
+        return found is huggingface_hub._CACHED_NO_EXIST
+    return all(file.path != name for file in files)
+
+
 def _fetch(repository: str, revision: str, patterns: list[str], optional: Sequence[str]) -> Path:
     whole = _find_in_cache(repository, revision, patterns)
     if whole and whole.name == revision and _has_file_list(repository, revision):

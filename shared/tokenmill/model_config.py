@@ -81,9 +81,15 @@ def context_length_of(text_config: dict[str, Any]) -> int | None:
     length = _first_size(text_config, CONTEXT_FIELDS)
     rope = _rope_of(text_config)
     original = text_config.get(_ORIGINAL) or rope.get(_ORIGINAL) or length
-    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor") and original:
+    if rope_type_of(text_config) == "yarn" and rope.get("factor") and original:
         return max(length or 0, int(float(original) * float(rope["factor"])))
     return length
+
+
+def rope_type_of(text_config: dict[str, Any]) -> str | None:
+    rope = _rope_of(text_config)
+    rope_type: str | None = rope.get("rope_type", rope.get("type"))
+    return rope_type
 
 
 def _rope_of(text_config: dict[str, Any]) -> dict[str, Any]:

@@ -90,6 +90,7 @@ class _Network(msgspec.Struct):
     max_seq_length: int | None = None
     do_lower_case: bool = False
     modality_config: dict[str, Any] = {}
+    processing_kwargs: dict[str, Any] | None = None
 
 
 class _Options(msgspec.Struct):
@@ -97,6 +98,7 @@ class _Options(msgspec.Struct):
     activation_fn: str | None = None
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
+    truncate_dim: int | None = None
 
 
 class _Pooling(msgspec.Struct):
@@ -124,6 +126,9 @@ def read_pooler(
     options = _read(folder / "config_sentence_transformers.json", _Options) or _Options()
     if "message" in network.modality_config:
         raise _unsupported(folder, "its inputs go through a chat template")
+    if network.processing_kwargs or options.truncate_dim:
+        setting = "truncate_dim" if options.truncate_dim else "processing_kwargs"
+        raise _unsupported(folder, f"it was saved with {setting}")
     is_reranker = pooler.task == "rerank" or options.model_type == "CrossEncoder"
     if is_reranker and pooler.width != 1:
         raise _unsupported(folder, f"it gives {pooler.width} scores for a pair, and not one")

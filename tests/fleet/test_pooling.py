@@ -61,6 +61,10 @@ def ask(fleet, name, texts, **fields):
     return vectors_in(reply.model_dump())
 
 
+def num_vectors(fleet, job_id):
+    return fleet.job(job_id)["progress"]["finished_choices"]
+
+
 def expected(name, texts):
     model = reference(name)
     return model.predict([(QUERY, it) for it in texts]) if name == RERANKER else model.encode(texts)
@@ -162,20 +166,21 @@ def test_a_tenant_has_its_own_limit_usage_and_idempotency_keys(mill):
     assert (used["requests"], used["prompt_tokens"], used["output_tokens"]) == (1, 200, 0)
 
 
-def test_a_large_job_goes_on_from_the_inputs_that_its_dead_worker_logged(tmp_path, card):
-    texts = sentences(1500)
-    with fleet_of(tmp_path, card, EMBEDDER) as fleet:
-        first = fleet.start_worker(model=flag(EMBEDDER), lease_seconds=2)
+def test_a_large_job_goes_on_from_the_inputs_that_its_dead_workers_logged(tmp_path, card):
+    texts, num_logged = sentences(2048, longest=24), 0
+    with fleet_of(tmp_path, card, EMBEDDER, max_attempts=2) as fleet:
         job_id = fleet.submit({"input": texts}, EMBED)
-        wait_for(lambda: fleet.job(job_id)["progress"]["finished_choices"] >= 100, "vectors")
-        first.kill()
-        fleet.wait_for_status(job_id, "queued")
+        for _ in range(2):  # which would use up the attempts of a job that made no progress
+            worker = fleet.start_worker(model=flag(EMBEDDER), lease_seconds=2)
+            wait_for(lambda n=num_logged: num_vectors(fleet, job_id) > n, "vectors")
+            worker.kill()
+            wait_for(lambda: fleet.job(job_id)["status"] != "in_progress", "the failover")
+            num_logged = num_vectors(fleet, job_id)
+        last = fleet.start_worker(model=flag(EMBEDDER))
         with fleet.http.stream("GET", f"/v1/jobs/{job_id}/events") as response:
-            num_logged = fleet.job(job_id)["progress"]["finished_choices"]
-            second = fleet.start_worker(model=flag(EMBEDDER))
             order = [data["index"] for _, data in read_events(response) if data != "[DONE]"]
-        job, read_again = fleet.job(job_id), second.metric("tokenmill_prompt_tokens_total")
-    assert (job["attempts"], sorted(order)) == (2, list(range(len(texts))))
+        job, read_again = fleet.job(job_id), last.metric("tokenmill_prompt_tokens_total")
+    assert (job["attempts"], sorted(order)) == (3, list(range(len(texts))))
     lengths = [len(ids) for ids in reference(EMBEDDER).tokenizer(texts)["input_ids"]]
     assert read_again == sum(lengths[index] for index in order[num_logged:]) > 0
     vectors = vectors_in(job["result"])

@@ -1,5 +1,6 @@
 """Each look-up is a process of its own, since the hub's library reads its variables on import."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -167,3 +168,20 @@ def test_named_templates_and_shards_of_any_name_are_fetched_and_no_other_weights
     fetched, _ = fetch(hub)
     names = [{path.name for path in each.rglob("*")} for each in (folder, fetched)]
     assert names[0] - names[1] == {"consolidated.safetensors"}
+
+
+@pytest.mark.parametrize("has_modules", [True, False])
+def test_an_encoder_is_not_served_from_a_cache_that_may_lack_its_pooling(
+    hub, tmp_path, has_modules
+):
+    encoder = make_checkpoint(tmp_path / "encoder", model_type="bert", architectures=["BertModel"])
+    if has_modules:
+        (encoder / "modules.json").write_text(json.dumps([{"type": "Transformer"}]))
+    hub.push(encoder)
+    folder, _ = fetch(hub, weights=False)
+    (folder / "modules.json").unlink(missing_ok=True)
+    hub.failure = 503
+    if not has_modules:
+        assert fetch(hub, weights=False)[0] == folder
+        forget_file_lists(hub)
+    assert "lacks the files that say how" in refusal(hub, weights=False)

@@ -90,3 +90,16 @@ def test_roberta_holds_two_tokens_fewer_than_its_positions(tmp_path):
 def test_a_head_that_would_give_other_vectors_is_refused(tmp_path, modules, cause):
     with pytest.raises(StartupError, match=cause):
         card_with(tmp_path, BERT, modules)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"config_sentence_transformers": {"truncate_dim": 8}}, "truncate_dim"),
+        ({"sentence_bert_config": {"processing_kwargs": {"text": {}}}}, "processing_kwargs"),
+        ({"sentence_bert_config": {"modality_config": {"message": {}}}}, "chat template"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused(tmp_path, files, cause):
+    with pytest.raises(StartupError, match=cause):
+        card_with(tmp_path, BERT, [("Pooling", MEAN)], **files)

@@ -120,7 +120,7 @@ class _InputWriter:
 
     def _are_foreign(self, id_lists: list[list[int]]) -> bool:
         """The model's own ids are known by their frame. Any others have to be OpenAI's."""
-        if self._asked.add_special_tokens or self._frame.inside(id_lists[0]) is not None:
+        if self._asked.add_special_tokens or None not in map(self._frame.inside, id_lists):
             return False
         if (index := openai_tokens.first_misfit(id_lists)) is not None:
             raise self._unreadable(index)

@@ -16,6 +16,8 @@ _EXAMPLES = {
     "/v1/completions": {"prompt": "Once upon a time", "max_tokens": 64},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 64},
     "/v1/messages": _CHAT,
+    "/v1/embeddings": {"input": "Hello"},
+    "/v1/rerank": {"query": "What grinds grain?", "documents": ["A cat.", "A mill."]},
     "/v1/jobs": {"url": "/v1/chat/completions", "body": _CHAT},
 }
 

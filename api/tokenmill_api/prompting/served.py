@@ -86,6 +86,7 @@ class ServedModel:
             )
 
     def template(self, *, with_tools: bool) -> ChatTemplate:
+        self.check_task("generate")
         for_tools = self._templates.get("tool_use") if with_tools else None
         template = for_tools or self._templates.get("default")
         if template is None:

@@ -77,7 +77,11 @@ def test_every_example_is_a_valid_request(api):
     assert len(examples) >= 5
     for path, example in examples.items():
         reply = api.http.post(path, json=example, headers={"authorization": "Bearer sesame"})
-        assert reply.is_success, (path, reply.text)
+        # This server's model only generates, which is checked after the body.
+        is_for_another = (
+            path in ("/v1/embeddings", "/v1/rerank") and "unsupported_task" in reply.text
+        )
+        assert reply.is_success or is_for_another, (path, reply.text)
 
 
 def test_only_the_viewers_own_files_are_served(api):

@@ -122,6 +122,16 @@ def test_a_model_that_padding_changes_gives_each_input_what_it_gets_alone(
     np.testing.assert_allclose(vectors_in(reply), expected, atol=1e-4)
 
 
+def test_longrope_gives_each_input_the_frequencies_of_its_own_length(tmp_path, library, modules):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [9.0] * 6}
+    options = {"rope_parameters": rope, "original_max_position_embeddings": 28}
+    network = modules.Transformer(save_network(tmp_path / "network", "phi3", **options))
+    model = library.SentenceTransformer(modules=[network, modules.Pooling(24, "lasttoken")])
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    reply = ask(tmp_path / "model", "/v1/embeddings", {"input": TEXTS})
+    np.testing.assert_allclose(vectors_in(reply), model.encode(TEXTS, batch_size=1), atol=1e-4)
+
+
 def test_a_reranker_whose_classifier_was_not_saved_is_refused(tmp_path):
     folder = save_network(tmp_path, "bert", num_labels=1)
     config = tmp_path / "config.json"

@@ -14,7 +14,7 @@ from tokenmill.broker.keys import Kind, pool_key
 from tokenmill.broker.producer import Producer, Terms
 from tokenmill.events import Ended, Finished, Prefilled, Token
 from tokenmill.jobs import Job, Lane, Status, new_job_id
-from tokenmill.params import SamplingParams
+from tokenmill.params import NO_SAMPLING, PoolingParams, SamplingParams
 from tokenmill_worker.interface import Capacity
 from tokenmill_worker.serving.compute_thread import EngineLoop
 from tokenmill_worker.serving.held_jobs import HeldJobs
@@ -36,6 +36,16 @@ def new_job(length=10, n=1, max_tokens=10):
 
 def lease_for(job, state=LeaseState.RUNNING):
     return JobLease(job, "lease", 0, Footprint.of(job), state)
+
+
+@pytest.mark.parametrize(("lane", "most"), [(Lane.INTERACTIVE, 8), (Lane.BACKGROUND, 2)])
+def test_large_embedding_requests_leave_room_for_a_query(lane, most):
+    job = Job(
+        id="a", prompts=[[1] * 50] * 999, params=NO_SAMPLING, pooling=PoolingParams(), lane=lane
+    )
+    nearly, full = (free_room([lease_for(job)] * count, CAPACITY)[0] for count in (most - 1, most))
+    assert nearly.sequences > 0 == full.sequences
+    assert nearly.tokens >= 50
 
 
 @given(st.lists(st.sampled_from(LeaseState), min_size=1))

@@ -111,7 +111,8 @@ def _build_pooling_engine(card: ModelCard, settings: "WorkerSettings", device: D
         max_inputs=settings.max_batch or _DEFAULT_MAX_INPUTS[device],
         max_step_tokens=settings.max_step_tokens or _DEFAULT_POOLED_TOKENS[device],
     )
-    engine = PoolingEngine(model, jobs, torch.get_num_threads() if device == "cpu" else 1)
+    has_teams = device == "cpu" and model.is_reentrant
+    engine = PoolingEngine(model, jobs, torch.get_num_threads() if has_teams else 1)
     _warm_up(engine)
     return engine
 

@@ -29,7 +29,7 @@ class PoolingEngine:
     """Implements `interface.Engine`."""
 
     def __init__(self, model: "PoolingModel", jobs: PoolingJobs, threads: int = 1) -> None:
-        """`threads` are the CPU's, if the model runs there."""
+        """`threads` are the CPU's, if passes may run side by side on them."""
         self.capacity, self.stats = jobs.capacity, jobs.stats
         self._model = model
         self._jobs = jobs

@@ -11,6 +11,7 @@ from torch import nn
 
 from tokenmill.catalog import ModelCard
 from tokenmill.errors import StartupError
+from tokenmill.model_config import rope_type_of
 from tokenmill.pooler import Layer, Pooler
 from tokenmill_worker.kernels.onednn import has_onednn, use_onednn
 from tokenmill_worker.loading.network import cause_of, provide_code
@@ -25,6 +26,7 @@ _PADDING = {"cpu": 48, "cuda": 2048}
 _BERT_PADDING = 256
 # The error allowed, as a share of the vector's length, or of 1 for a score near 0.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+_CHANGING_ROPES = ("longrope", "su", "dynamic")
 _PROBE_TEXTS = ("The old mill by the river ground wheat for seven villages.", "Rye")
 
 
@@ -61,7 +63,10 @@ def load_pooling_model(
         layers = [_read_layer(card, layer) for layer in pooler.layers]
         head = nn.Sequential(*layers, getattr(nn, pooler.activation)()).to(device)
         model = PoolingModel(network, pooler.modes, head, most_padding=padding)
-        if not _ignores_padding(model, card, pooler, tolerance):
+        # Such frequencies follow a pass's longest input, and are kept in the network meanwhile.
+        has_changing_rope = rope_type_of(card.text_config) in _CHANGING_ROPES
+        model.is_reentrant = not (has_changing_rope or "auto_map" in card.config)
+        if has_changing_rope or not _ignores_padding(model, card, pooler, tolerance):
             logger.warning("inputs of unequal length will not share a pass: padding changes them")
             model.most_padding = 0
     except Exception as error:  # another's code may raise anything
@@ -73,6 +78,8 @@ def _read_network(card: ModelCard, pooler: Pooler, device: str, trust_remote_cod
     """In float32 on a CPU, and on a GPU as its checkpoint is."""
     if method := quantization_of(card.config):
         raise StartupError(f"its weights are quantised with {method}")
+    if card.config.get("model_type") == "big_bird":
+        raise StartupError("a short input changes its attention for all later ones")
     provide_code(card, trust_remote_code)
     options = {"trust_remote_code": trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(card.folder, **options)

@@ -32,6 +32,8 @@ class PoolingModel:
         """With no `modes`, the network's own logits go to `head`."""
         self.most_padding = most_padding
         """The padding tokens that cost as much as one more pass."""
+        self.is_reentrant = True
+        """Whether passes may run side by side."""
         self._network = network
         self._modes = modes
         self._head = head

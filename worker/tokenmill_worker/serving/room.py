@@ -45,10 +45,12 @@ def least_tokens(lease: JobLease) -> int:
 
 def share_of(lease: JobLease, capacity: Capacity) -> Share:
     """Choices are admitted gradually, so a job counts for its least, or half a worker at most."""
+    # Clients embed a corpus in several large requests at once, and a query must get in beside them.
+    parts = 8 if lease.job.pooling and lease.job.lane is Lane.INTERACTIVE else 2
     choices = lease.job.num_choices - lease.finished_choices
-    most_tokens = min(lease.footprint.most_tokens, capacity.tokens // 2) - lease.shared_tokens
+    most_tokens = min(lease.footprint.most_tokens, capacity.tokens // parts) - lease.shared_tokens
     return Share(
-        min(choices, math.ceil(capacity.sequences / 2)), max(least_tokens(lease), most_tokens)
+        min(choices, math.ceil(capacity.sequences / parts)), max(least_tokens(lease), most_tokens)
     )
 
 

@@ -67,11 +67,12 @@ end
 
 local function save_progress(job, write, profile)
   local hash, generated_tokens = key('job', job.id), write.generated_tokens
+  local before = job.progressed ~= '1'
+    and read_job(job.id, 'affinity', 'finished_choices', 'first_token_ms')
   redis.call('HSET', hash, 'length', write.length_after, 'mark', job.mark,
     'generated_tokens', generated_tokens, 'finished_choices', write.finished_choices,
     'counted_tokens', generated_tokens, unpack(needs_in(write)))
-  if job.progressed == '1' then return end
-  local before = read_job(job.id, 'affinity', 'finished_choices', 'first_token_ms')
+  if not before then return end
   local affinity = with_weights(before.affinity, profile.weights)
   if write.mark ~= '' then affinity = with_term(affinity, PACKED_LOG) end
   local has_progressed = generated_tokens + write.finished_choices
