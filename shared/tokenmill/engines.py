@@ -1,4 +1,4 @@
-"""The engines that a worker can run, and the parameters that some of them cannot honour.
+"""The engines that a worker can run, and the parameters and models that some cannot honour.
 
 A *use* names something that a job asks of an engine: a request's parameter, or `parameter:case`
 where only some of its values are hard. A worker states the uses that it refuses, each with the
@@ -6,9 +6,14 @@ message for the client.
 """
 
 from collections.abc import Mapping
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from tokenmill.errors import StartupError
 from tokenmill.params import SamplingParams
+
+if TYPE_CHECKING:  # the settings import this module, and must stay quick to import
+    from tokenmill.catalog import ModelCard
+    from tokenmill.pooler import Pooler
 
 EngineName: TypeAlias = Literal["builtin", "vllm", "sglang", "trtllm", "llama.cpp"]
 
@@ -38,6 +43,11 @@ _BY_ENGINE: dict[str, dict[str, str]] = {
     },
     "llama.cpp": _NO_SALT | _NO_SCORES,
 }
+
+# The engines that embed and rerank, each with the layers that it applies after the pooling.
+_POOLING_LAYERS = {"vllm": ("Dense",), "llama.cpp": ()}
+# The poolings that both have, by their own names.
+_MODES = {"cls": "cls", "mean": "mean", "lasttoken": "last"}
 
 
 def uses_of(params: SamplingParams, cache_salt: str) -> list[str]:
@@ -80,6 +90,40 @@ def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str
         use: f"'{use.partition(':')[0]}' cannot be honoured by {engine}: {reason}."
         for use, reason in reasons.items()
     }
+
+
+def check_can_pool(engine: str, card: "ModelCard") -> None:
+    """Raises StartupError if the engine would not give this model's own vectors or scores."""
+    if engine != "builtin" and card.pooler and (reason := _why_not_pooled(engine, card.pooler)):
+        raise StartupError(f"{engine} cannot serve {card.name}: {reason}. Use the built-in engine")
+
+
+def task_flags(engine: str, pooler: "Pooler | None") -> list[str]:
+    """What the engine must be started with for a model that has passed `check_can_pool`."""
+    if pooler is None:
+        return []
+    if pooler.task == "rerank":
+        return ["--runner", "pooling"] if engine == "vllm" else ["--reranking"]
+    mode = _MODES[pooler.modes[0]]
+    if engine == "vllm":
+        return ["--runner", "pooling", "--pooler-config.pooling_type", mode.upper()]
+    return ["--embeddings", "--pooling", mode]
+
+
+def _why_not_pooled(engine: str, pooler: "Pooler") -> str | None:
+    if engine not in _POOLING_LAYERS:
+        return f"of the attached engines, only {' and '.join(_POOLING_LAYERS)} embed and rerank"
+    if pooler.task == "rerank":
+        return "its score does not come from a classifier in the network" if pooler.modes else None
+    if len(pooler.modes) > 1 or pooler.modes[0] not in _MODES:
+        return f"it pools by {' and '.join(pooler.modes)}, and not by one of {', '.join(_MODES)}"
+    # The worker itself normalises at the end.
+    for layer in pooler.layers[: -1 if pooler.normalizes else None]:
+        if layer.kind not in _POOLING_LAYERS[engine]:
+            return f"the engine would leave out its {layer.kind} layer"
+    if not pooler.pools_prompt and any(pooler.prompts.values()) and pooler.modes != ("lasttoken",):
+        return "the engine would pool its prompts' tokens too, against 'include_prompt'"
+    return None
 
 
 def _reshapes_logits(params: SamplingParams) -> bool:

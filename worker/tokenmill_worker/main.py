@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tokenmill.broker.store import check_store
 from tokenmill.catalog import ModelCard, open_model
+from tokenmill.engines import check_can_pool
 from tokenmill.errors import StartupError
 from tokenmill.logs import configure_logging
 from tokenmill.settings import WorkerSettings
@@ -126,8 +127,9 @@ def _run_attached(worker: _Worker, settings: WorkerSettings) -> None:
 
     _end_at_signals()
     card = open_model(settings.model, max_model_len=settings.max_model_len)
-    with own_engine(settings) as process:
-        grammars = GrammarCompiler(card)
+    check_can_pool(settings.engine, card)
+    with own_engine(settings, card) as process:
+        grammars = None if card.pooler else GrammarCompiler(card)
         while True:
             with closing(Connection(settings, card, process, settings.stall_seconds)) as connection:
                 found = connection.examine(settings.engine_start_seconds)

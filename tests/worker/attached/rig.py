@@ -12,7 +12,10 @@ from harness.stand_ins.options import Options
 from harness.stand_ins.registry import STAND_INS
 from harness.waiting import PATIENCE_SECONDS, free_port
 from tests.worker.engine.driver import Run, check_log
+from tokenmill.events import Ended
 from tokenmill.grammar import GrammarChecker
+from tokenmill.jobs import Job
+from tokenmill.params import NO_SAMPLING, PoolingParams
 from tokenmill.settings import WorkerSettings
 from tokenmill_worker.attached.connection import Connection
 from tokenmill_worker.sampling.structured import GrammarCompiler
@@ -89,6 +92,22 @@ class AttachedRun(Run):
 
 def run_one(engine, job, log=()):
     return AttachedRun(engine).add(job, log).finish()[job.id]
+
+
+def pooling_job(job_id, prompts, **params):
+    return Job(id=job_id, prompts=prompts, params=NO_SAMPLING, pooling=PoolingParams(**params))
+
+
+def pooled_by(engine, jobs):
+    """Each job's log. All are added before the first step, so they share calls."""
+    logs, deadline = {job.id: [] for job in jobs}, time.monotonic() + PATIENCE_SECONDS
+    for job in jobs:
+        engine.add(job)
+    while not all(log and isinstance(log[-1], Ended) for log in logs.values()):
+        assert time.monotonic() < deadline, "gave up waiting for the jobs to end"
+        for job_id, event in engine.step():
+            logs[job_id].append(event)
+    return logs
 
 
 def greedy_reply(model, card, prompt, params):

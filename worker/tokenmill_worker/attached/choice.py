@@ -17,14 +17,13 @@ from tokenmill.events import Event, Logprobs, Prefilled, Token
 from tokenmill.jobs import Job
 from tokenmill_worker.attached.adapter import Adapter, Call, Chunk
 from tokenmill_worker.attached.calls import CallMaker
-from tokenmill_worker.attached.client import EngineError, Refusal
+from tokenmill_worker.attached.client import RETRY_SECONDS, EngineError, Refusal
 from tokenmill_worker.attached.correction import draw_under_mask
 from tokenmill_worker.attached.rules import ChoiceRules, JobFailure, JobRules
 from tokenmill_worker.text.output import Output
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = (0.05, 0.5, 2.0)
 _TOKENS_ON_OLD_BIAS = 32  # a reply that is drawn at random can spare the calls that exactness takes
 
 
@@ -71,7 +70,7 @@ class Choice:
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
         """Returns once an attempt has succeeded, or has at least gained a token."""
         length = len(self.output.token_ids)
-        for pause in (*_RETRY_SECONDS, None):
+        for pause in (*RETRY_SECONDS, None):
             try:
                 return await attempt()
             except Refusal as error:

@@ -11,6 +11,9 @@ from prometheus_client.samples import Sample
 
 T = TypeVar("T")
 
+RETRY_SECONDS = (0.05, 0.5, 2.0)
+"""The pauses before a call that has failed is made again."""
+
 _LONGEST_MESSAGE = 400
 
 

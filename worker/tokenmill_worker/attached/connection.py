@@ -4,29 +4,34 @@ import asyncio
 import hashlib
 import logging
 import re
+import shlex
 import threading
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import uvloop
 
 from tokenmill.catalog import ModelCard, open_model, split_model
-from tokenmill.engines import refusals_of
+from tokenmill.engines import check_can_pool, refusals_of, task_flags
 from tokenmill.errors import StartupError
 from tokenmill.findings import Finding
 from tokenmill.settings import EngineSettings, WorkerSettings
 from tokenmill_worker.attached.adapter import Adapter, Description
-from tokenmill_worker.attached.adapters.registry import ADAPTERS
+from tokenmill_worker.attached.adapters.registry import ADAPTERS, POOLING_ADAPTERS
+from tokenmill_worker.attached.checks import Checks
 from tokenmill_worker.attached.client import EngineClient, EngineError
 from tokenmill_worker.attached.contract import Contract
 from tokenmill_worker.attached.engine import AttachedEngine
 from tokenmill_worker.attached.monitor import Monitor
+from tokenmill_worker.attached.pooling.adapter import PoolingAdapter
+from tokenmill_worker.attached.pooling.contract import PoolingContract
+from tokenmill_worker.attached.pooling.engine import AttachedPoolingEngine
 from tokenmill_worker.attached.process import EngineProcess
-from tokenmill_worker.interface import Capacity
+from tokenmill_worker.interface import Capacity, RemoteEngine
 from tokenmill_worker.sampling.structured import GrammarCompiler
 
 logger = logging.getLogger(__name__)
@@ -88,14 +93,20 @@ class Connection:
         return self._run(self._examine(wait_seconds))
 
     def attach(
-        self, found: Examination, settings: WorkerSettings, grammars: GrammarCompiler
-    ) -> AttachedEngine:
-        async def attach() -> AttachedEngine:
+        self, found: Examination, settings: WorkerSettings, grammars: GrammarCompiler | None
+    ) -> RemoteEngine:
+        """Only a model that generates needs `grammars`."""
+
+        async def attach() -> RemoteEngine:
             limits = {
                 "silence_seconds": settings.lease_seconds,
                 "stall_seconds": settings.stall_seconds,
             }
             monitor = Monitor(self._adapter, found.model, **limits)
+            if self._card.pooler:
+                card = replace(self._card, context_length=_context(found, settings, self._card))
+                return AttachedPoolingEngine(self._pooling(), monitor, card, settings.max_batch)
+            assert grammars
             capacity = _capacity(found, settings, self._card)
             return AttachedEngine(self._adapter, monitor, self._card, grammars, capacity)
 
@@ -112,6 +123,16 @@ class Connection:
         )
         return ADAPTERS[self._settings.engine](client, self._card.tokenizer)
 
+    def _pooling(self) -> PoolingAdapter:
+        return POOLING_ADAPTERS[self._settings.engine](self._adapter.client, self._card)
+
+    def _contract(self, context_length: int) -> Checks:
+        common = self._adapter, self._card, context_length, self._stall_seconds
+        if self._card.pooler:
+            flags = task_flags(self._settings.engine, self._card.pooler)
+            return PoolingContract(*common, pooling=self._pooling(), flags=shlex.join(flags))
+        return Contract(*common)
+
     async def _hang_up(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
@@ -123,10 +144,11 @@ class Connection:
         """An engine that goes away in the middle of its checks has not failed them."""
         while True:
             model, description = await self._wait(wait_seconds)
-            context_length = description.context_length or self._card.context_length
-            contract = Contract(self._adapter, self._card, context_length, self._stall_seconds)
+            contract = self._contract(description.context_length or self._card.context_length)
             summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
             findings = [Finding("engine", "ok", summary), *await contract.check()]
+            if self._card.pooler:
+                description = replace(description, context_length=contract.context_length)
             with suppress(EngineError, TimeoutError):
                 if any(finding.verdict == "FAILED" for finding in findings):
                     await asyncio.wait_for(self._adapter.identify(), _ANSWER_SECONDS)
@@ -165,9 +187,13 @@ class Connection:
 def examine_engine(settings: EngineSettings) -> list[Finding]:
     """For `tokenmill doctor`, which waits only for an engine that it has started."""
     card = open_model(settings.model)
+    try:
+        check_can_pool(settings.engine, card)
+    except StartupError as error:
+        return [Finding("model", "FAILED", str(error))]
     stall_seconds = WorkerSettings.model_fields["stall_seconds"].default
     with (
-        own_engine(settings) as process,
+        own_engine(settings, card) as process,
         closing(Connection(settings, card, process, stall_seconds)) as connection,
     ):
         try:
@@ -175,6 +201,8 @@ def examine_engine(settings: EngineSettings) -> list[Finding]:
             found = connection.examine(wait_seconds)
         except StartupError as error:
             return [Finding("engine", "FAILED", str(error))]
+    if card.pooler:
+        return found.findings
     stated = found.description
     sizes = {
         "sequences": stated.max_sequences,
@@ -191,7 +219,7 @@ def examine_engine(settings: EngineSettings) -> list[Finding]:
 
 
 @contextmanager
-def own_engine(settings: EngineSettings) -> Iterator[EngineProcess | None]:
+def own_engine(settings: EngineSettings, card: ModelCard) -> Iterator[EngineProcess | None]:
     """Runs --engine-command, if there is one."""
     if not settings.engine_command:
         yield None
@@ -199,7 +227,9 @@ def own_engine(settings: EngineSettings) -> Iterator[EngineProcess | None]:
     source = split_model(settings.model)[1]
     model, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
     values = {"model": model, "revision": revision or "main"}
-    process = EngineProcess(settings.engine_command, values, settings.engine_api_key)
+    flags = shlex.join(task_flags(settings.engine, card.pooler))
+    command = settings.engine_command.replace("{task_flags}", flags)
+    process = EngineProcess(command, values, settings.engine_api_key)
     try:
         yield process
     finally:
@@ -213,10 +243,13 @@ def last_words(lines: list[str]) -> str:
     return ": ".join([ending, *causes[-1:]])
 
 
+def _context(found: Examination, settings: WorkerSettings, card: ModelCard) -> int:
+    limits = card.context_length, found.description.context_length, settings.max_model_len
+    return min(filter(None, limits))
+
+
 def _capacity(found: Examination, settings: WorkerSettings, card: ModelCard) -> Capacity:
-    stated = found.description
-    limits = card.context_length, stated.context_length, settings.max_model_len
-    context_length = min(filter(None, limits))
+    stated, context_length = found.description, _context(found, settings, card)
     sequences = settings.max_batch or stated.max_sequences or _DEFAULT_SEQUENCES
     tokens = settings.kv_cache_tokens or stated.cache_tokens or sequences * context_length
     return Capacity(

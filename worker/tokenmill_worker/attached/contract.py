@@ -1,18 +1,16 @@
-"""Proves on the live engine what the worker relies on, and finds what it has to refuse."""
+"""Proves on the live engine what generating relies on, and finds what it has to refuse."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
 from tokenmill.catalog import ModelCard
 from tokenmill.findings import Finding
 from tokenmill_worker.attached.adapter import Adapter, Call
-from tokenmill_worker.attached.client import EngineError, Refusal
+from tokenmill_worker.attached.checks import Breach, Checks
 from tokenmill_worker.attached.correction import first_token
 
-_SAMPLE_SIZE = 32
 _LONG_REPLY = 8192
 _ABORT_SECONDS = 5.0
 _BUSY_ABORT_SECONDS = 0.5
@@ -20,30 +18,17 @@ _POLL_SECONDS = 0.02
 _ROUNDING = 0.25  # of a logprob, between two batches in bfloat16
 
 
-class Breach(Exception):
-    """The engine has answered, and wrongly."""
-
-
-class Contract:
+class Contract(Checks):
     def __init__(
         self, adapter: Adapter, card: ModelCard, context_length: int, seconds: float
     ) -> None:
-        """Each check may take `seconds`."""
-        self.lacks: dict[str, str] = {}
-        """The reason for each use that the engine was found to lack."""
-        self._adapter = adapter
-        self._card = card
-        self._seconds = seconds
+        super().__init__(adapter, card, context_length, seconds)
         prompt = card.tokenizer.encode("Once upon a time,", add_special_tokens=True)
         self._call = Call(prompt=prompt, max_tokens=1)
         self._unlikely = card.tokenizer.encode("z", add_special_tokens=False)[-1]
         self._long_reply = min(context_length - len(prompt), _LONG_REPLY)
 
-    async def check(self) -> list[Finding]:
-        """Nothing is generated from ids that may mean other things there."""
-        findings = [await self._run("tokenizer", self._same_tokenizer)]
-        if findings[0].verdict == "FAILED":
-            return findings
+    async def _check_task(self) -> list[Finding]:
         bias_uses = "logit_bias", "presence_penalty", "frequency_penalty"
         checks = [
             self._run("split characters", self._split_ids),
@@ -54,50 +39,7 @@ class Contract:
         ]
         if "seed" in self._adapter.advice:  # the other engines cannot be started without seeds
             checks.append(self._run("seeds", self._seeds, "seed"))
-        findings += await asyncio.gather(*checks)
-        return [*findings, await self._run("abort", self._abort)]
-
-    async def _run(
-        self, subject: str, check: Callable[[], Awaitable[str | Finding]], *uses: str
-    ) -> Finding:
-        """A check with `uses` is no part of the contract: if it fails, those are refused."""
-        try:
-            async with asyncio.timeout(self._seconds):
-                result = await check()
-        except (Breach, EngineError) as error:
-            if uses and isinstance(error, Breach | Refusal):
-                return self._refuse(subject, str(error), *uses)
-            return Finding(subject, "FAILED", str(error))
-        except TimeoutError:
-            return Finding(subject, "FAILED", f"no answer in {self._seconds:g} s")
-        return Finding(subject, "ok", result) if isinstance(result, str) else result
-
-    def _refuse(self, subject: str, reason: str, *uses: str) -> Finding:
-        advice = self._adapter.advice.get(uses[0])
-        reason = reason.rstrip(".") + (f"; {advice}" if advice else "")
-        self.lacks |= dict.fromkeys(uses, reason)
-        return Finding(subject, "warning", f"{reason}. Requests that need this get a 400")
-
-    async def _same_tokenizer(self) -> str:
-        """Plain words from all over the vocabulary, since decoders differ on spaces and bytes."""
-        tokenizer, size = self._card.tokenizer, self._card.vocab_size
-        spans = (range(size * n // _SAMPLE_SIZE, size) for n in range(_SAMPLE_SIZE))
-        words = (
-            next((each for each in span if tokenizer.token_bytes(each).strip().isalpha()), None)
-            for span in spans
-        )
-        token_ids = [each for each in words if each is not None]
-        ours = b"".join(tokenizer.token_bytes(each).strip() for each in token_ids).decode()
-        try:
-            theirs = "".join((await self._adapter.detokenize(token_ids)).split())
-        except EngineError as error:
-            raise Breach(f"it cannot read the token ids of {self._card.name}: {error}") from None
-        if theirs != ours:
-            raise Breach(
-                f"it reads as {theirs[:40]!r} the ids that are {ours[:40]!r} in {self._card.name}, "
-                "so --model does not name the engine's model"
-            )
-        return f"{len(token_ids)} ids mean what they do in {self._card.name}"
+        return [*await asyncio.gather(*checks), await self._run("abort", self._abort)]
 
     async def _split_ids(self) -> str:
         """A call may end with a character's first byte, and begin with a later one."""
