@@ -14,6 +14,7 @@ import httpx
 from harness.gguf import write_gguf
 from harness.waiting import free_port, wait_for
 from tokenmill.catalog import ModelCard
+from tokenmill.engines import task_flags
 
 PROGRAMS = {"llama.cpp": "llama-server", "vllm": "vllm"}
 
@@ -33,14 +34,17 @@ def engine_command(
     if (program := shutil.which(PROGRAMS[engine])) is None:
         raise RuntimeError(f"{PROGRAMS[engine]} is not on PATH; CONTRIBUTING.md says how to get it")
     address = ["--host", "127.0.0.1", "--port", "{port}"]
+    task, context = task_flags(engine, card.pooler), min(context, card.context_length)
     if engine == "vllm":
         sizes = [f"--max-num-seqs={sequences}", f"--max-model-len={context}", "--dtype=float32"]
         flags = ["--enforce-eager", "--enable-prompt-tokens-details"]
-        return [program, "serve", str(card.folder), *address, *sizes, *flags]
+        return [program, "serve", str(card.folder), *address, *sizes, *flags, *task]
     if not (weights := folder / "model.gguf").exists():
         write_gguf(card, weights)
     sizes = ["--parallel", str(sequences), "--ctx-size", str(sequences * context)]
-    return [program, "--model", str(weights), *address, *sizes, "--cache-ram", "0"]
+    if card.pooler:  # an input must fit in one pass
+        sizes += ["--batch-size", str(context), "--ubatch-size", str(context)]
+    return [program, "--model", str(weights), *address, *sizes, "--cache-ram", "0", *task]
 
 
 class EngineServer:
