@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from tokenmill.errors import StartupError
+from tokenmill.framing import Frame
 from tokenmill.params import SamplingParams
 
 if TYPE_CHECKING:  # the settings import this module, and must stay quick to import
@@ -94,7 +95,12 @@ def refusals_of(engine: str, found: Mapping[str, str] | None = None) -> dict[str
 
 def check_can_pool(engine: str, card: "ModelCard") -> None:
     """Raises StartupError if the engine would not give this model's own vectors or scores."""
-    if engine != "builtin" and card.pooler and (reason := _why_not_pooled(engine, card.pooler)):
+    if engine == "builtin" or not card.pooler:
+        return
+    reason = _why_not_pooled(engine, card.pooler)
+    if engine == "llama.cpp" and Frame.of(card).has_types:
+        reason = "it ignores the token types by which this model tells a query from a document"
+    if reason:
         raise StartupError(f"{engine} cannot serve {card.name}: {reason}. Use the built-in engine")
 
 

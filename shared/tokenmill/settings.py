@@ -198,7 +198,8 @@ class EngineSettings(BaseSettings):
         None, repr=False
     )
     """Start the engine with this command, in place of --engine-url. {port} stands for a free
-    port, and {model} and {revision} for those parts of --model."""
+    port, {model} and {revision} for those parts of --model, and {task_flags} for the engine's
+    flags for a model that embeds or reranks."""
     engine_api_key: Annotated[str, AfterValidator(_check_engine_key)] | None = Field(
         None, repr=False
     )

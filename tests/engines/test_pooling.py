@@ -44,8 +44,7 @@ def name(request):
 
 
 @contextmanager
-def serving(name, model, folder, **sizes):
-    card = open_model(model, weights=True)
+def serving(name, card, folder, **sizes):
     command = engine_command(name, card, folder, **sizes)
     with EngineServer(command, folder / "engine.log") as server:
         settings = {"engine": name, "engine_url": server.url}
@@ -92,7 +91,9 @@ class TestEmbedding:
     @classmethod
     def engine(cls, name, tmp_path_factory):
         folder = tmp_path_factory.mktemp("embedder")
-        with serving(name, EMBEDDER, folder, context=SHORT_CONTEXT) as engine:
+        with serving(
+            name, open_model(EMBEDDER, weights=True), folder, context=SHORT_CONTEXT
+        ) as engine:
             yield engine
 
     def test_vectors_are_the_models_alone_and_mixed(self, engine, tmp_path):
@@ -175,8 +176,9 @@ class TestEmbedding:
         assert_vectors_match(engine, result, encode(engine.card, TEXTS))
 
     def test_another_model_is_refused(self, engine, card, tmp_path):
-        flags = shlex.join(task_flags(engine.name, open_model(RERANKER).pooler))
-        failure = verdicts(RERANKER, **engine.settings)["task"]
+        reranker = reranker_for(engine.name, tmp_path)
+        flags = shlex.join(task_flags(engine.name, reranker.pooler))
+        failure = verdicts(reranker.folder, **engine.settings)["task"]
         assert failure.startswith("FAILED") and failure.endswith(flags)
         assert verdicts(card.folder, **engine.settings)["tokenizer"].startswith("FAILED")
 
@@ -185,10 +187,21 @@ def num_logged(fleet, job_id):
     return fleet.job(job_id)["progress"]["finished_choices"]
 
 
+def reranker_for(name, folder):
+    """For llama.cpp its tokens all have one type, as XLM-RoBERTa's do."""
+
+    def with_one_type(tokenizer):
+        for piece in tokenizer["post_processor"]["pair"]:
+            next(iter(piece.values()))["type_id"] = 0
+        return tokenizer
+
+    card = open_model(RERANKER, weights=True)
+    return card if name == "vllm" else edited(card, folder / "one", "tokenizer.json", with_one_type)
+
+
 def predict(engine, card, documents):
-    """llama.cpp gives every token the first type, and is held to that."""
     model = CrossEncoder(str(card.folder), device="cpu")
-    if engine.name == "llama.cpp":
+    if engine.name == "llama.cpp":  # transformers builds a BERT's template anew
         [types] = (each for name, each in model.named_parameters() if "token_type" in name)
         with torch.no_grad():
             types[1] = types[0]
@@ -203,7 +216,8 @@ class TestReranking:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, name, tmp_path_factory):
-        with serving(name, RERANKER, tmp_path_factory.mktemp("reranker")) as engine:
+        folder = tmp_path_factory.mktemp("reranker")
+        with serving(name, reranker_for(name, folder), folder) as engine:
             yield engine
 
     def test_scores_are_the_models_alone_and_mixed(self, engine, tmp_path):
@@ -228,9 +242,11 @@ class TestReranking:
             scores = scores_of(post(fleet, "rerank", {"query": QUERY, "documents": TEXTS}))
         assert scores == pytest.approx(expected, rel=SCORE_ROUNDING[engine.name])
 
-    def test_only_ignored_token_types_are_warned_of(self, engine):
-        expected = ["token types"] if engine.name == "llama.cpp" else []
-        assert list(verdicts(RERANKER, **engine.settings)) == expected
+    def test_token_types_are_refused_where_they_would_be_ignored(self, engine):
+        assert verdicts(engine.card.folder, **engine.settings) == {}
+        found = verdicts(RERANKER, **engine.settings)
+        assert list(found) == (["model"] if engine.name == "llama.cpp" else [])
+        assert all("FAILED" in it and "ignores the token types" in it for it in found.values())
 
     def test_a_worker_that_embeds_does_not_start(self, engine, tmp_path):
         with Fleet(tmp_path, open_model(EMBEDDER)) as fleet:

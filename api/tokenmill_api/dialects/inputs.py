@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from tokenmill.errors import RequestError
+from tokenmill.framing import Frame, cut_to_fit
 from tokenmill.params import NO_SAMPLING, PoolingParams
 from tokenmill.pooler import Pooler
 from tokenmill_api.dialects.conversion import Prepared
@@ -14,7 +15,6 @@ from tokenmill_api.dialects.generation import Prompts
 from tokenmill_api.dialects.rendering import ReplyView
 from tokenmill_api.limits import MAX_INPUT_TOKENS
 from tokenmill_api.prompting import openai_tokens
-from tokenmill_api.prompting.framing import Frame, cut_to_fit
 from tokenmill_api.prompting.ignored import Ignored, names_of
 from tokenmill_api.prompting.served import ServedModel
 

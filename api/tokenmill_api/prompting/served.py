@@ -7,13 +7,13 @@ from typing import Any
 
 from tokenmill.catalog import ModelCard, open_model
 from tokenmill.errors import RequestError, StartupError
+from tokenmill.framing import Frame
 from tokenmill.grammar import GrammarChecker, GrammarError
 from tokenmill.plugins import Plugin, load_plugins
 from tokenmill.pooler import Task
 from tokenmill_api.parsing.formats.base import Format
 from tokenmill_api.prompting.fleet_context import FleetContext
 from tokenmill_api.prompting.fleet_refusals import FleetRefusals
-from tokenmill_api.prompting.framing import Frame
 from tokenmill_api.prompting.overrides import (
     find_reply_formats,
     read_chat_templates,
@@ -51,7 +51,7 @@ class ServedModel:
         self.grammars = GrammarChecker(card)
         self.frame = Frame()
         if card.pooler:
-            self.frame = Frame.of(card.tokenizer, is_pair=card.task == "rerank")
+            self.frame = Frame.of(card)
         else:
             # Indexing holds the GIL, so on any thread it would stall the streams of a live server.
             with suppress(GrammarError):  # a request that has a grammar is told, and the rest work

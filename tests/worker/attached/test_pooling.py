@@ -43,7 +43,7 @@ def changed(card, **fields):
 class Directed(PoolingAdapter):
     """An input's first id chooses a fault, and else `value_of` its ids fills its vector."""
 
-    takes_token_types, context_flags = True, "--longer"
+    context_flags = "--longer"
 
     def __init__(self, card, value_of=lambda token_ids: token_ids[0] - 100):
         super().__init__(None, card)
@@ -148,7 +148,7 @@ async def test_vllm_is_sent_no_text_that_stands_for_other_ids(reranker):
     adapter = VllmPooling(None, reranker)
     mill, suffix = map(reranker.tokenizer.token_id, ("mill", "##ing"))
     with pytest.raises(Refusal, match="only as text"):
-        await adapter.pool([adapter.frame.join([mill], [suffix])])
+        await adapter.pool([adapter.join([mill], [suffix])])
 
 
 @pytest.mark.parametrize(

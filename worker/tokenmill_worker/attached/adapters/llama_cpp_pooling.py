@@ -7,8 +7,7 @@ import msgspec
 import numpy as np
 
 from tokenmill_worker.attached.client import EngineError, Refusal
-from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, Vector
-from tokenmill_worker.attached.pooling.pairs import TypedIds
+from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, TypedIds, Vector
 
 _NOT_NORMALIZED = -1
 _NOT_SUPPORTED = 501
@@ -21,7 +20,6 @@ class _Embedded(msgspec.Struct):
 
 
 class LlamaCppPooling(PoolingAdapter):
-    takes_token_types = False
     context_flags = "--ubatch-size, --batch-size and --ctx-size"
 
     async def check_task(self) -> None:

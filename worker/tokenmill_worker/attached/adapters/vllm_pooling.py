@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 
 from tokenmill_worker.attached.client import Refusal
-from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, Vector
-from tokenmill_worker.attached.pooling.pairs import TypedIds
+from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, TypedIds, Vector
 
 
 class _Pooled(msgspec.Struct):
@@ -37,7 +36,6 @@ class _Scores(msgspec.Struct):
 
 
 class VllmPooling(PoolingAdapter):
-    takes_token_types = True
     context_flags = "--max-model-len"
 
     async def check_task(self) -> None:
@@ -75,9 +73,9 @@ class VllmPooling(PoolingAdapter):
     def _texts(self, pair: TypedIds) -> list[str]:
         """Two that the tokenizer turns into the very same ids."""
         # With an empty document, transformers would leave out the pair's last token.
-        texts = [self._tokenizer.decode(part) or " " for part in self.frame.split(pair)]
+        texts = [self._tokenizer.decode(part) or " " for part in self.frame.split(*pair)]
         parts = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        if self.frame.join(*parts) != pair:
+        if self.join(*parts) != pair:
             raise Refusal("it takes a pair only as text, and no text gives just these token ids")
         return texts
 

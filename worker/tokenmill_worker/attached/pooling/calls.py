@@ -11,8 +11,7 @@ import numpy as np
 from tokenmill.events import Ended
 from tokenmill.jobs import Status
 from tokenmill_worker.attached.client import RETRY_SECONDS, EngineError, Refusal
-from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, Vector
-from tokenmill_worker.attached.pooling.pairs import TypedIds
+from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, TypedIds, Vector
 from tokenmill_worker.scheduling.pooling import Input
 
 logger = logging.getLogger(__name__)

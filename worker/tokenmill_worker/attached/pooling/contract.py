@@ -10,8 +10,7 @@ from tokenmill.findings import Finding
 from tokenmill_worker.attached.adapter import Adapter
 from tokenmill_worker.attached.checks import Breach, Checks
 from tokenmill_worker.attached.client import EngineError, Refusal
-from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, Vector
-from tokenmill_worker.attached.pooling.pairs import TypedIds
+from tokenmill_worker.attached.pooling.adapter import PoolingAdapter, TypedIds, Vector
 
 # Each query with the document that answers it.
 _SAMPLES = (
@@ -56,7 +55,7 @@ class PoolingContract(Checks):
         if self._pooler.task == "embed":
             findings += [await self._run("norm", self._norm), *self._unstated_pooling()]
         else:
-            findings += [await self._run("scores", self._scores), *self._ignored_types()]
+            findings.append(await self._run("scores", self._scores))
         return [*findings, await self._longest_input()]
 
     async def _task(self) -> str:
@@ -100,12 +99,6 @@ class PoolingContract(Checks):
         doubt = f"the model states none, so the engine takes its own unless it has {self._flags}"
         return [Finding("pooling", "warning", doubt)]
 
-    def _ignored_types(self) -> list[Finding]:
-        if self._pooling.takes_token_types or not self._pooling.frame.has_types:
-            return []
-        doubt = "it ignores them, so its ranking may be far from this model's (docs/engines.md)"
-        return [Finding("token types", "warning", doubt)]
-
     async def _longest_input(self) -> Finding:
         subject, stated = "longest input", self.context_length
         taken, refused = max(len(each.token_ids) for each in self._samples), stated + 1
@@ -138,7 +131,7 @@ class PoolingContract(Checks):
     def _input(self, query: str, document: str) -> TypedIds:
         """A model that embeds reads only the document."""
         if self._pooler.task == "rerank":
-            return self._pooling.frame.join(self._encode(query), self._encode(document))
+            return self._pooling.join(self._encode(query), self._encode(document))
         token_ids = self._card.tokenizer.encode(document, add_special_tokens=True)
         return TypedIds(token_ids, len(token_ids))
 
@@ -146,8 +139,7 @@ class PoolingContract(Checks):
         word = self._encode("a a")[-1:]
         if self._pooler.task == "embed":
             return TypedIds(word * length, length)
-        frame = self._pooling.frame
-        return frame.join(word, word * (length - len(frame.join(word, []).token_ids)))
+        return self._pooling.join(word, word * (length - len(self._pooling.frame) - len(word)))
 
     def _encode(self, text: str) -> list[int]:
         return self._card.tokenizer.encode(text, add_special_tokens=False)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from tokenmill.tokenizer import Tokenizer
+if TYPE_CHECKING:  # the settings reach this module, and must stay quick to import
+    from tokenmill.catalog import ModelCard
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,8 +19,9 @@ class Frame:
     """Of `between`, the tokens that still have type 0. None if the second text has it too."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, *, is_pair: bool) -> Self:
-        tokens = tokenizer.template(is_pair=is_pair)
+    def of(cls, card: "ModelCard") -> Self:
+        """For a pair if the model reranks."""
+        tokens = card.tokenizer.template(is_pair=card.task == "rerank")
         parts: list[list[tuple[int, int | None, int]]] = [[]]
         for text, run in groupby(tokens, key=lambda token: token[1]):
             if text is None:
@@ -27,9 +29,15 @@ class Frame:
             else:
                 parts.append([])
         before, *middle, after = (tuple(token_id for token_id, _, _ in part) for part in parts)
-        has_types = is_pair and any(text == kind == 1 for _, text, kind in tokens)
+        has_types = any(text == kind == 1 for _, text, kind in tokens)
+        has_types &= card.config.get("type_vocab_size", 0) > 1
         num_first_types = sum(kind == 0 for _, _, kind in parts[1]) if has_types else None
         return cls(before, middle[0] if middle else (), after, num_first_types)
+
+    @property
+    def has_types(self) -> bool:
+        """Whether the model tells the two texts apart by their tokens' types."""
+        return self.num_first_types is not None
 
     def __len__(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)
@@ -47,6 +55,12 @@ class Frame:
         """Where the tokens of type 1 begin, if there are any."""
         count = self.num_first_types
         return None if count is None else len(self.before) + len(first) + count
+
+    def split(self, token_ids: list[int], second_start: int) -> tuple[list[int], list[int]]:
+        """The two texts of a pair, in a frame that `has_types`."""
+        first_end = second_start - (self.num_first_types or 0)
+        second = token_ids[first_end + len(self.between) : len(token_ids) - len(self.after)]
+        return token_ids[len(self.before) : first_end], second
 
 
 def cut_to_fit(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
