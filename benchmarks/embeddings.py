@@ -33,14 +33,15 @@ def embeddings() -> None:
         return {"rate": len(sentences) / (time.perf_counter() - began)}
 
     with serving(model=EMBEDDER) as http:
-        send = partial(_measure, str(http.base_url), sentences)
+        url = str(http.base_url)
+        send = partial(_measure, url, sentences)
         contenders = {
             "sentence-transformers' `encode`": encode,
             f"{_CLIENTS} clients, one sentence a request": partial(send, _CLIENTS, 1),
-            "1 client, one sentence a request": partial(send, 1, 1),
+            "1 client, one sentence a request": partial(_measure, url, sentences[:256], 1, 1),
             "2 clients, 256 sentences a request": partial(send, 2, 256),
         }
-        rates = {name: figures["rate"] for name, figures in in_turns(contenders).items()}
+        rates = {name: figures["rate"] for name, figures in in_turns(contenders, 5).items()}
     theirs = next(iter(rates.values()))
     print_table(
         ("", "Sentences a second", "Ratio"),

@@ -162,7 +162,7 @@ def group_by_length(
 ) -> list[list[Input]]:
     """Passes in which padding every input to the longest adds at most this many tokens.
 
-    A pass is also closed once it has its share of the tokens, if they are to run in `parts`.
+    To run in `parts`, a pass is also closed where it comes nearest to its share of the tokens.
     """
     in_order = sorted(inputs, key=lambda each: -len(each.token_ids))
     share = sum(len(each.token_ids) for each in in_order) / parts
@@ -171,7 +171,8 @@ def group_by_length(
     for each in in_order:
         length = len(each.token_ids)
         padding += longest - length
-        if not groups or padding > most_padding or tokens >= share:
+        has_share = len(groups) < parts and tokens + length / 2 > share
+        if not groups or padding > most_padding or has_share:
             groups.append([])
             tokens, padding, longest = 0, 0, length
         groups[-1].append(each)
