@@ -1,5 +1,6 @@
 """The checks at start, as `tokenmill doctor --engine` prints them."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -61,7 +62,8 @@ def test_what_an_engine_is_found_to_lack_is_refused(card, engine, flaw, uses):
     assert all(engine in refusals[use] and use.split(":")[0] in refusals[use] for use in uses)
 
 
-def test_an_engine_that_dies_in_its_checks_is_waited_for(card):
+@pytest.mark.parametrize("is_seen_away", [True, False])
+def test_an_engine_that_dies_in_its_checks_is_waited_for(card, is_seen_away):
     with (
         Server(card, flaws={Flaw.STALLS}) as server,
         ThreadPoolExecutor() as thread,
@@ -69,9 +71,13 @@ def test_an_engine_that_dies_in_its_checks_is_waited_for(card):
     ):
         found = thread.submit(connection.examine, 60)
         wait_for(lambda: server.stand_in.bodies, "the checks")
+        is_back = threading.Event()
+        if not is_seen_away:
+            connection._loop.call_soon_threadsafe(is_back.wait, 30)
         server.kill()
         time.sleep(0.3)
         server.start(flaws=())
+        is_back.set()
         assert {finding.verdict for finding in found.result().findings} <= {"ok", "warning"}
 
 

@@ -42,6 +42,8 @@ class EngineClient:
         """The POSTs that are under way."""
         self.num_reads = 0
         """Rises whenever a POST is answered, in whole or in part."""
+        self.num_broken = 0
+        """The requests whose connection has failed."""
         self._api_key = api_key
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._session = aiohttp.ClientSession(
@@ -114,6 +116,7 @@ class EngineClient:
                     raise self.failure(await _read_error(path, response), response.status)
                 yield response
         except (aiohttp.ClientError, OSError) as error:
+            self.num_broken += 1
             raise self.failure(str(error) or type(error).__name__) from None
         except msgspec.DecodeError as error:
             raise self.failure(f"the reply to {path} is not this engine's: {error}", 200) from None

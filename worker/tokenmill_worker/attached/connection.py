@@ -141,9 +141,14 @@ class Connection:
         await self._adapter.client.close()
 
     async def _examine(self, wait_seconds: float) -> Examination:
-        """An engine that goes away in the middle of its checks has not failed them."""
+        """An engine that goes away in the middle of its checks has not failed them.
+
+        It may be back before it is missed, so checks whose connections broke get a second run.
+        """
+        client, may_repeat = self._adapter.client, True
         while True:
             model, description = await self._wait(wait_seconds)
+            num_broken = client.num_broken
             contract = self._contract(description.context_length or self._card.context_length)
             summary = f"{self.name}, version {description.version or 'unknown'}, with {model}"
             findings = [Finding("engine", "ok", summary), *await contract.check()]
@@ -152,6 +157,9 @@ class Connection:
             with suppress(EngineError, TimeoutError):
                 if any(finding.verdict == "FAILED" for finding in findings):
                     await asyncio.wait_for(self._adapter.identify(), _ANSWER_SECONDS)
+                    if may_repeat and client.num_broken > num_broken:
+                        may_repeat = False
+                        continue
                 return Examination(model, description, findings, contract.lacks)
 
     async def _wait(self, seconds: float) -> tuple[str, Description]:
