@@ -20,8 +20,9 @@ local due = redis.call('ZRANGE', key('retained'), 0, now_ms - 1, 'BYSCORE', 'LIM
 for _, entry in ipairs(due) do
   local id, idempotency_key, tenant = string.match(entry, '^(%S+) (%S*) (.*)$')
   redis.call('ZREM', key('retained'), entry)
-  -- A job that still exists was submitted anew, under its old idempotency key.
-  if redis.call('EXISTS', key('job', id)) == 0 then
+  -- A job with no expiry was submitted anew, under its old idempotency key. That it exists would
+  -- not tell: Redis 7.0 expires keys by the time at which the script began.
+  if redis.call('PTTL', key('job', id)) ~= -1 then
     redis.call('ZREM', key('listing', tenant), id)
     if idempotency_key ~= '' then keys[#keys + 1] = {id, idempotency_key} end
   end
