@@ -155,7 +155,10 @@ class TestEmbedding:
                 worker = fleet.start_worker(**settings)
             else:
                 engine.server.kill()
-                engine.server.start()
+                try:  # one that is back at once costs only a repeated call
+                    wait_for(lambda: " is lost: " in worker.log, "the loss")
+                finally:
+                    engine.server.start()
             job = fleet.finish(job_id)
             num_tokens = worker.metric("tokenmill_prompt_tokens_total")
             assert num_logged(fleet, job_id) == len(texts)
