@@ -82,7 +82,8 @@ def test_a_stopping_front_end_tells_each_stream_how_to_resume(idle):
         assert f"Last-Event-ID: {len(seen) - 1}'" in raised.value.message
         assert staying.http.get(f"/v1/jobs/{job_id}").json()["status"] == "queued"
     assert stopping.wait() == 0
-    assert re.fullmatch(".*listening.*\n.*breaking off 3 open requests\n", stopping.log)
+    log = re.sub(".* INFO tokenmill.broker.endings: .*\n", "", stopping.log)  # of other tests' jobs
+    assert re.fullmatch(".*listening.*\n.*breaking off 3 open requests\n", log)
 
 
 def test_a_stopping_front_end_answers_the_rest_and_leaves_no_job_without_a_client(idle):
