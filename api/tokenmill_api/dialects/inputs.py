@@ -77,12 +77,12 @@ class _InputWriter:
         self._lowers_case = pooler.lowers_case
         self._frame = Frame() if asked.add_special_tokens is False else model.frame
         self._limit = model.fleet_context.limit
-        if asked.truncate_to not in (None, -1):
-            if not len(self._frame) < (asked.truncate_to or 0) <= model.card.context_length:
+        if asked.truncate_to is not None and asked.truncate_to != -1:
+            if not len(self._frame) < asked.truncate_to <= model.card.context_length:
                 span = f"from {len(self._frame) + 1} to {model.card.context_length}"
                 param = "truncate_prompt_tokens"
                 raise RequestError(f"'{param}' must be -1, or {span}.", param=param)
-            self._limit = min(self._limit, asked.truncate_to or 0)
+            self._limit = min(self._limit, asked.truncate_to)
         self._prompt = _prompt_for(asked.prompt_name, pooler)
         self._query = None if asked.query is None else self._tokenize(self._prompt + asked.query)
         id_lists = [each for each in asked.texts.items if not isinstance(each, str)]

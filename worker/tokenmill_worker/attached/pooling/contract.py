@@ -132,8 +132,7 @@ class PoolingContract(Checks):
         """A model that embeds reads only the document."""
         if self._pooler.task == "rerank":
             return self._pooling.join(self._encode(query), self._encode(document))
-        token_ids = self._card.tokenizer.encode(document, add_special_tokens=True)
-        return TypedIds(token_ids, len(token_ids))
+        return self._pooling.join(self._encode(document), [])
 
     def _input_of_length(self, length: int) -> TypedIds:
         word = self._encode("a a")[-1:]
